@@ -1,0 +1,1 @@
+"""Layer 3: tar reading, the index, size probes, media transforms and collation."""

@@ -1,0 +1,1 @@
+"""Layer 1: loaders, samplers and data modules."""
