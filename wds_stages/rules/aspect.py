@@ -59,9 +59,7 @@ class AspectBuckets(Saveable):
         self.shapes: Sequence[Shape] = sorted(set(given))
 
     @classmethod
-    def for_area(
-        cls, area: float | Iterable[float], *, min_side: int, max_side: int, step: int = 64
-    ) -> AspectBuckets:
+    def for_area(cls, area: float | Iterable[float], *, min_side: int, max_side: int, step: int = 64) -> AspectBuckets:
         """The buckets of NovelAI and kohya's sd-scripts: the widest shapes on a grid within `area`.
 
         Several areas make resolution tiers.
@@ -83,9 +81,7 @@ class AspectBuckets(Saveable):
         return cls(pair for pair in near if pair != (1344, 704))
 
     @classmethod
-    def fit(
-        cls, sizes: Sizes | Iterable[Shape], *, count: int, area: float, step: int = 64
-    ) -> AspectBuckets:
+    def fit(cls, sizes: Sizes | Iterable[Shape], *, count: int, area: float, step: int = 64) -> AspectBuckets:
         """The `count` shapes of about `area` (never more), with sides on a grid of `step`, that crop least.
 
         There are fewer when more would not help.

@@ -36,9 +36,7 @@ def assign_one(buckets: Buckets, size: Shape, rng: np.random.Generator) -> Shape
     return shape if type(shape) is Shape else as_shape("the result of assign", shape)
 
 
-def assign_all(
-    buckets: Buckets, sizes: Sizes, rng: np.random.Generator
-) -> tuple[Array, list[Shape], dict[int, str]]:
+def assign_all(buckets: Buckets, sizes: Sizes, rng: np.random.Generator) -> tuple[Array, list[Shape], dict[int, str]]:
     """A label for each sample (-1: refused), each label's shape, and the reason for each refusal."""
     if hasattr(buckets, "assign_all"):
         labels, shapes = buckets.assign_all(sizes, rng)

@@ -12,7 +12,7 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     """`value` as an int of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return math.floor(value)
+    return int(math.floor(value))  # noqa: RUF046
 
 
 def positive(name: str, value: Any) -> float:

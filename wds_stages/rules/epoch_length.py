@@ -39,8 +39,7 @@ def _mean_batch(rule: Rule, sizes: Sizes | Iterable[Shape] | None) -> Fraction:
     if not isinstance(rule, BucketRule):
         if rule.continuous or not hasattr(rule.schedule, "choices"):
             raise ValueError(
-                f"the length of a {type(rule.schedule).__name__} is in steps, not epochs; "
-                "pass steps= to ws.WebLoader"
+                f"the length of a {type(rule.schedule).__name__} is in steps, not epochs; pass steps= to ws.WebLoader"
             )
         return Fraction(sum(c.batch_size for c in rule.schedule.choices), len(rule.schedule.choices))
     if rule.capacity.budget is None and isinstance(rule.capacity.batch_size, int):

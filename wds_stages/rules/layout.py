@@ -72,6 +72,7 @@ def _share_leftovers(
     rng: np.random.Generator | None,
 ) -> Layout:
     """Steps of mixed pools, from what fills no step of its own. May take steps out of `full`."""
+    pool: Array
     if remainder == "drop":
         pool = np.repeat(np.arange(len(left)), left // sizes)
         pool = (rng.permutation(pool) if rng else pool)[: len(pool) - len(pool) % world_size]

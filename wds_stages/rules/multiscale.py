@@ -45,9 +45,7 @@ class MultiScale:
         if min(heights + widths) < 1:
             raise ValueError(f"{min_scale} of {describe(shape)} is under the divisor {divisor}; lower divisor")
         pixels = shape.height * shape.width * self.base.batch_size
-        self.choices = [
-            Step(Shape(h, w, shape.length), max(1, pixels // (h * w))) for h, w in zip(heights, widths)
-        ]
+        self.choices = [Step(Shape(h, w, shape.length), max(1, pixels // (h * w))) for h, w in zip(heights, widths)]
 
     @classmethod
     def from_shapes(

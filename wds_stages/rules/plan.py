@@ -59,7 +59,7 @@ def deal(
     if rng and windowed:
         places = shuffle_parts(places, sizes, rng)
     by_part = np.argsort(parts, kind="stable")
-    starts = np.empty(len(parts), order.dtype)
+    starts: Array = np.empty(len(parts), order.dtype)
     starts[by_part] = np.cumsum(count.ravel()[by_part]) - count.ravel()[by_part]
     starts = starts.reshape(pool.shape)
     # A rank with nothing real left repeats some sample of its pool.

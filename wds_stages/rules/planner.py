@@ -50,10 +50,16 @@ def plan_epoch(
     >>> len(plan), sum(int(plan.batch(step, rank).real.sum()) for step in (0, 1) for rank in (0, 1))
     (2, 5)
     """
-    rule, population = rule_of(stage), population_of(sizes, shards, seed, shuffle)
-    world_size, epoch = whole("world_size", world_size), whole("epoch", epoch, 0)
+    population = population_of(sizes, shards, seed, shuffle)
+    return plan_population(population, stage, whole("world_size", world_size), whole("epoch", epoch, 0))
+
+
+def plan_population(population: Population, stage: HasRule, world_size: int, epoch: int) -> Plan:
+    rule = rule_of(stage)
     if isinstance(rule, BucketRule):
-        return plan_buckets(population, rule, world_size, epoch, refuse_by_row(stage))
+        return plan_buckets(
+            population, rule, world_size, epoch, lambda row, problem: stage.handler(sample_error(str(row), problem))
+        )
     if rule.continuous:
         steps = rule.run_length(None)
         return RunPlan(population, rule, world_size, first=epoch * steps, stop=(epoch + 1) * steps)
@@ -71,16 +77,8 @@ def population_of(
     return Population(count, table, counts, None, whole("seed", seed, 0), shuffle)
 
 
-def refuse_by_row(stage: HasRule) -> Refuse:
-    return lambda row, problem: stage.handler(sample_error(str(row), problem))
-
-
-def plan_buckets(
-    population: Population, rule: BucketRule, world_size: int, epoch: int, refuse: Refuse
-) -> EpochPlan:
-    if population.sizes is None:
-        raise TypeError("buckets need each sample's size; pass Sizes(...) rather than a number")
-    sizes = population.sizes if population.members is None else population.sizes.take(population.members)
+def plan_buckets(population: Population, rule: BucketRule, world_size: int, epoch: int, refuse: Refuse) -> EpochPlan:
+    sizes = population.member_sizes()
     rng = generator("plan", population.seed, epoch) if population.shuffle else None
     pools = make_pools(sizes, rule, world_size, rng or generator("plan", population.seed))
     for row, problem in sorted(pools.refused.items()):
@@ -96,15 +94,13 @@ def plan_buckets(
     )
     kinds = [Step(shape, size) for shape, size in zip(pools.shapes, pools.batch_sizes)]
     plan = _fill(population, pools.labels, layout, layout.pool, kinds, rule.remainder, epoch, rng)
-    if isinstance(rule.buckets, LengthBuckets):
+    if isinstance(rule.buckets, LengthBuckets) and population.sizes is not None:
         plan.by_length = rule.buckets, population.sizes.columns()[2]
     _warn_of_waste(plan, pools, counts, rule)
     return plan
 
 
-def plan_schedule(
-    population: Population, rule: ScheduleRule, world_size: int, epoch: int, first: int
-) -> EpochPlan:
+def plan_schedule(population: Population, rule: ScheduleRule, world_size: int, epoch: int, first: int) -> EpochPlan:
     kinds, kind, left = _scheduled(len(population), rule, world_size, first)
     rng = generator("plan", population.seed, epoch) if population.shuffle else None
     if rng and hasattr(rule.schedule, "choices"):
@@ -113,7 +109,9 @@ def plan_schedule(
     if left:
         count[-1] = evenly(left, world_size)
     layout = Layout(np.broadcast_to(np.int32(0), count.shape), count)
-    return _fill(population, None, layout, np.broadcast_to(kind[:, None], count.shape), kinds, rule.remainder, epoch, rng)
+    return _fill(
+        population, None, layout, np.broadcast_to(kind[:, None], count.shape), kinds, rule.remainder, epoch, rng
+    )
 
 
 def first_step(population: Population, rule: ScheduleRule, world_size: int, epoch: int) -> int:

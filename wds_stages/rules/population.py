@@ -30,6 +30,11 @@ class Population:
         keep[samples] = False
         return replace(self, members=np.flatnonzero(keep))
 
+    def member_sizes(self) -> Sizes:
+        if self.sizes is None:
+            raise TypeError("buckets need each sample's size; pass Sizes(...) rather than a number")
+        return self.sizes if self.members is None else self.sizes.take(self.members)
+
     def ids(self, rows: Array) -> Array:
         """The storage numbers of these rows of the members."""
         return rows if self.members is None else self.members[rows]

@@ -77,9 +77,7 @@ class RunPlan:
         taken = int(self._bounds[-1])
         turn = self._turn(taken * self.world_size)
         samples, starts = self._dealt(turn)
-        seen = [
-            samples[starts[rank] :][: taken - self._before(turn, rank)] for rank in range(self.world_size)
-        ]
+        seen = [samples[starts[rank] :][: taken - self._before(turn, rank)] for rank in range(self.world_size)]
         return self._shuffle + turn, self._of(turn).without(np.concatenate(seen))
 
     def checksum(self) -> int:

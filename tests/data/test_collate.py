@@ -1,0 +1,103 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import wds_stages as ws
+from tests.helpers import npy
+
+IMAGE = Image.new("RGB", (2, 2))
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        ([1, 2], torch.int64),
+        ([1.5, 2], torch.float64),
+        ([True, False], torch.bool),
+        ([np.float32(1), np.float32(2)], torch.float32),
+        ([np.ones((2, 3), np.uint8), np.zeros((2, 3), np.uint8)], torch.uint8),
+        ([np.arange(3, dtype=">i4")[::-1], np.frombuffer(bytes(12), np.int32)], torch.int32),
+        ([torch.ones(2), torch.zeros(2, dtype=torch.float64)], torch.float64),
+    ],
+)
+def test_what_stacks(values, dtype):
+    stacked = ws.dict_collate([{"a": {"x": value}} for value in values])["a"]["x"]
+    assert (stacked.dtype, stacked.tolist()) == (dtype, [np.asarray(value).tolist() for value in values])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [IMAGE, IMAGE],
+        [[IMAGE, IMAGE], [IMAGE, IMAGE]],
+        ["a", "b"],
+        [b"a", b"b"],
+        [None, None],
+        [1, None],
+        [2**63, 1],
+        [[1, 2], [3, 4]],
+        [(1, 2), (3, 4)],
+        [np.zeros(2), np.zeros(3)],
+        [np.array(["a"]), np.array(["b"])],
+        [{"x": 1}, None],
+    ],
+)
+def test_what_stays_a_list(values):
+    column = ws.dict_collate([{"x": value} for value in values])["x"]
+    assert type(column) is list
+    assert [id(value) for value in column] == [id(value) for value in values]
+
+
+def test_missing_keys_keep_tuples_and_untouched_input():
+    samples = [{"a": 1, "json": {"id": 1, "n": 1}}, {"b": "x", "a": 2, "json": {"id": 2, "n": 2}}]
+    before = copy.deepcopy(samples)
+    batch = ws.dict_collate(samples, keep=["a", "json.id"])
+    assert (batch["a"], batch["b"], batch["json"]["id"], batch["json"]["n"].tolist()) == (
+        [1, 2],
+        [None, "x"],
+        [1, 2],
+        [1, 2],
+    )
+    assert samples == before
+    images, labels = ws.dict_collate([(IMAGE, 0), (IMAGE, 1)])
+    assert (images, labels.tolist()) == ([IMAGE, IMAGE], [0, 1])
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor, lambda v: npy(np.array(v, np.uint16))])
+def test_padding(form):
+    samples = [{"ids": form([1, 2, 3]), "n": 0}, {"ids": form([4]), "n": 1}]
+    batch = ws.dict_collate_and_pad(["ids"], pad_multiple=2, value=-1)(samples)
+    assert batch["ids"].tolist() == [[1, 2, 3, -1], [4, -1, -1, -1]]
+    assert batch["ids_mask"].tolist() == [[True, True, True, False], [True, False, False, False]]
+    assert (batch["ids_length"].tolist(), batch["n"].tolist()) == ([3, 1], [0, 1])
+    assert ws.dict_collate_and_pad("ids", max_length=5)(samples)["ids"].shape == (2, 5)
+    cut = ws.dict_collate_and_pad("ids", max_length=2, truncate=True)(samples)
+    assert (cut["ids"].tolist(), cut["ids_length"].tolist()) == ([[1, 2], [4, 0]], [2, 1])
+
+
+def test_padding_another_axis_an_empty_list_and_tuples():
+    batch = ws.dict_collate_and_pad("x", axis=-1)([{"x": torch.ones(4, 3)}, {"x": torch.ones(4, 1)}])
+    assert (batch["x"].shape, batch["x"].sum((1, 2)).tolist(), batch["x_mask"].shape) == ((2, 4, 3), [12, 4], (2, 3))
+    assert ws.dict_collate_and_pad("x")([{"x": []}, {"x": [1]}])["x"].dtype == torch.int64
+    ids, labels, _, lengths = ws.dict_collate_and_pad(0)([([1, 2], "a"), ([3], "b")])
+    assert (ids.tolist(), labels, lengths.tolist()) == ([[1, 2], [3, 0]], ["a", "b"], [2, 1])
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [([1] * 9, "truncate=True"), (None, "no 'x'"), ("text", "decode"), ([[1, 2]], "axis")]
+)
+def test_padding_errors_name_the_sample(value, message):
+    with pytest.raises(ws.SampleError, match=f"sample k .*{message}"):
+        ws.dict_collate_and_pad("x", max_length=4)([{"x": [1]}, {"__key__": "k", "x": value}])
+
+
+class InWorker(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield ws.dict_collate([torch.zeros(3, 128, 128, dtype=torch.uint8)] * 2).is_shared()
+
+
+def test_a_worker_collates_straight_into_shared_memory():
+    assert list(torch.utils.data.DataLoader(InWorker(), batch_size=None, num_workers=1)) == [True]

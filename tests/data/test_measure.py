@@ -1,0 +1,108 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import wds_stages as ws
+from tests.helpers import encode, noise, npy
+from wds_stages import Shape
+
+JPEG = encode(noise(20, 30))
+PATHS = {"height": "json.h", "width": "json.w"}
+
+
+class Exact:
+    shapes = ()
+
+    def __init__(self, measures):
+        self.measures = measures
+
+    def assign(self, size, rng=None):
+        return size
+
+
+def measured(sample, measures, **options):
+    return next(ws.bucket_batched(Exact(measures), batch_size=1, collate=lambda _: {}, **options)([sample]))[
+        "__shape__"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("sample", "size"),
+    [
+        ({"jpg": JPEG, "txt": b"BMW", "tokens": [1, 2], "npy": npy(np.zeros((2, 2)))}, None),
+        ({"renamed": JPEG}, None),
+        ({"jpg": JPEG, "png": b""}, "webp;jpg"),
+        ({"left.jpg": JPEG, "right.jpg": b""}, "left.jpg"),
+        ({"image": Image.new("L", (30, 20))}, None),
+        ({"jpg": noise(20, 30)}, None),
+        ({"x": torch.zeros(3, 20, 30), "y": torch.zeros(5)}, None),
+        ({"latent.npy": npy(np.zeros((16, 20, 30)))}, None),
+        ((JPEG, 3), None),
+        ((b"", JPEG), 1),
+        (JPEG, None),
+        ({"json": b'\xef\xbb\xbf{"h": 20.0, "w": 30}'}, PATHS),
+        ({"json": {"h": "20", "w": "30"}}, PATHS),
+        ({"json": {"size": [20, 30]}}, {"height": "json.size.0", "width": "json.size.1"}),
+        *[({"jpg": JPEG, "json": json.dumps({"h": h, "w": 7}).encode()}, PATHS) for h in (None, "9", 0, True, [])],
+        ({"jpg": JPEG, "json": b"{broken"}, PATHS),
+        ({"jpg": JPEG}, PATHS),
+        ({}, lambda _: (20, 30)),
+    ],
+    ids=lambda _: "",
+)
+def test_picture_sizes(sample, size):
+    assert measured(sample, "picture", size=size) == Shape(20, 30)
+
+
+@pytest.mark.parametrize(
+    ("sample", "size"),
+    [
+        ({"tokens": [1] * 5, "jpg": JPEG, "label": 3}, None),
+        ({"npy": npy(np.zeros((5, 80)))}, None),
+        ({"features": torch.zeros(5, 80, 3)}, None),
+        ({"ids.json": b"[1, 2, 3, 4, 5]"}, None),
+        ([1, 2, 3, 4, 5], None),
+        ({"txt": "héllo".encode()}, "txt"),
+        ({"json": {"ids": [0] * 5}}, "json.ids"),
+        ({"meta.json": b'{"n": {"tokens": 5}}'}, "meta.json.n.tokens"),
+        ({"n": np.int64(5)}, lambda sample: sample["n"]),
+    ],
+    ids=lambda _: "",
+)
+def test_lengths(sample, size):
+    shape = measured(sample, "length", size=size)
+    assert (shape, type(shape.length)) == (Shape(length=5), int)
+
+
+def test_the_transform_says_which_of_several_fields_counts():
+    sample = {"mask.png": encode(noise(4, 4), "PNG"), "jpg": JPEG}
+    for transform in (ws.fit_image("jpg"), ws.fit_image(together={"mask.png": "nearest"})):
+        assert measured(sample, "picture", transform=transform) == Shape(20, 30)
+
+
+@pytest.mark.parametrize(
+    ("sample", "measures", "size", "message"),
+    [
+        ({"jpg": JPEG, "png": JPEG}, "picture", None, "several media fields.*size='jpg'"),
+        ({"txt": b""}, "picture", None, r"no image or video field, only \['txt'\]"),
+        ({"png": JPEG}, "picture", "jpg", "no field 'jpg'"),
+        ({"jpg": JPEG}, "length", "jpg", "no length"),
+        ({"json": b"{}"}, "length", "json.duration", "no size at json.duration"),
+        ({"tokens": []}, "length", "tokens", "not above zero"),
+        ({}, "length", lambda s: s["n"], "KeyError"),
+        ({}, "length", lambda s: "7", "return a Shape"),
+    ],
+    ids=lambda _: "",
+)
+def test_what_cannot_be_measured_is_explained(sample, measures, size, message):
+    with pytest.raises(ws.SampleError, match=rf"sample k in s\.tar .*{message}"):
+        measured({"__key__": "k", "__url__": "s.tar", **sample}, measures, size=size)
+
+
+def test_json_that_understates_a_token_count_is_caught():
+    stage = ws.bucket_batched(ws.LengthBuckets(), budget=8, size="json.length")
+    with pytest.raises(ws.SampleError, match="is 9 long, but its stated size"):
+        list(stage([{"npy": npy(np.zeros(9)), "json": {"length": 4}}]))

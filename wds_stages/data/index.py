@@ -1,0 +1,123 @@
+"""One shard's index: its keys, where each field lies, and columns of values measured from the samples."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ..rules.shape import Array
+from . import arrayfile
+from .names import is_note, may_belong, split_name
+from .tar import DamageError, Member, follow, walk
+
+VERSION = 1
+_MEMBER_ARRAYS = ("fields", "offsets", "sizes", "marks")
+_META = {"stamp": dict, "content": str, "fields": list, "damage": list, "columns": dict, "plain": bool}
+
+
+@dataclass
+class ShardIndex:
+    """Sample i has the key `keys[key_bounds[i]:key_bounds[i + 1]]` and the members `bounds[i]:bounds[i + 1]`.
+
+    A member has a field (its number in `meta["fields"]`), an offset and size in the unpacked tar, and a
+    mark: its header's checksum, by which a reader notices a shard that is not the one indexed.
+    """
+
+    meta: dict[str, Any]
+    arrays: dict[str, Array]
+
+    def __len__(self) -> int:
+        return len(self.arrays["bounds"]) - 1
+
+    def key(self, position: int) -> str:
+        start, stop = self.arrays["key_bounds"][position : position + 2].tolist()
+        return self.arrays["keys"][start:stop].tobytes().decode("utf-8", "surrogateescape")
+
+    def members(self, position: int) -> list[tuple[str, int, int, int]]:
+        """The field, offset, size and mark of each of a sample's members."""
+        start, stop = self.arrays["bounds"][position : position + 2].tolist()
+        fields, *rest = (self.arrays[name][start:stop].tolist() for name in _MEMBER_ARRAYS)
+        return list(zip([self.meta["fields"][field] for field in fields], *rest))
+
+    def save(self, path: Path) -> None:
+        arrayfile.save(path, {**self.meta, "version": VERSION}, self.arrays)
+
+    @classmethod
+    def checked(cls, meta: Any, arrays: dict[str, Array]) -> ShardIndex:
+        """Raises ValueError for a file of another version, or one whose parts disagree."""
+        try:
+            if meta["version"] != VERSION or not all(isinstance(meta[k], kind) for k, kind in _META.items()):
+                raise ValueError("another version of the index")
+            bounds, key_bounds, members = (arrays["bounds"], arrays["key_bounds"], [arrays[n] for n in _MEMBER_ARRAYS])
+            sound = (
+                all(a.ndim == 1 and a.dtype.kind in "iu" for a in (bounds, key_bounds, arrays["keys"], *members))
+                and len(bounds) == len(key_bounds)
+                and bounds[0] == key_bounds[0] == 0
+                and key_bounds[-1] == len(arrays["keys"])
+                and all((np.diff(b) > 0).all() for b in (bounds, key_bounds))
+                and all(len(array) == bounds[-1] and (array >= 0).all() for array in members)
+                and (arrays["fields"] < len(meta["fields"])).all()
+                and all(isinstance(field, str) for field in meta["fields"])
+                and all(len(a) == len(bounds) - 1 for n, a in arrays.items() if n.startswith("size "))
+            )
+        except (LookupError, TypeError):
+            sound = False
+        if not sound:
+            raise ValueError("a damaged index")
+        return cls(meta, arrays)
+
+
+def scan(file: BinaryIO, shard: str) -> ShardIndex:
+    """Indexes a plain tar from its headers. Damage is noted, and the whole samples before it are kept."""
+    members: list[Member] = []
+    damage, cut = [], None
+    try:
+        members.extend(walk(file, shard, file_size=os.fstat(file.fileno()).st_size))
+    except DamageError as error:
+        cut = error
+    linked = any(member[5] is not None for member in members)
+    by_name = {posixpath.normpath(member[0]): member for member in members} if linked else {}
+    samples: list[tuple[str, dict[str, Member]]] = []
+    latest: dict[str, dict[str, Member]] = {}
+    key = None
+    for member in members:
+        if (split := split_name(member[0])) is None:
+            continue
+        key, field = split
+        # A key that brings a field a second time is another sample, as in tars joined with cat.
+        if key not in latest or field in latest[key]:
+            latest[key] = {}
+            samples.append((key, latest[key]))
+        try:
+            latest[key][field] = member if member[5] is None else follow(member, by_name, shard)
+        except DamageError as error:
+            damage.append(str(error))
+    if cut is not None:
+        damage.append(str(cut))
+        if key is not None and may_belong(key, cut.member):
+            latest[key].clear()
+    index = _packed([(key, fields) for key, fields in samples if fields and not is_note(key, fields)])
+    index.meta["damage"] = damage
+    return index
+
+
+def _packed(samples: list[tuple[str, Mapping[str, Member]]]) -> ShardIndex:
+    names: dict[str, int] = {}
+    keys = [key.encode("utf-8", "surrogateescape") for key, _ in samples]
+    rows = [(names.setdefault(f, len(names)), *m[1:4]) for _, fields in samples for f, m in fields.items()]
+    table = np.array(rows, np.int64).reshape(-1, 4).T
+    arrays: dict[str, Array] = {
+        "keys": np.frombuffer(b"".join(keys), np.uint8),
+        "key_bounds": np.cumsum([0, *map(len, keys)], dtype=np.int64),
+        "bounds": np.cumsum([0, *(len(fields) for _, fields in samples)], dtype=np.int64),
+        **{n: column.astype(kind) for n, column, kind in zip(_MEMBER_ARRAYS, table, ("<i4", "<i8", "<i8", "<i4"))},
+    }
+    content = hashlib.blake2b(b"\0".join(keys) + arrays["sizes"].tobytes(), digest_size=10).hexdigest()
+    return ShardIndex({"content": content, "fields": list(names), "columns": {}}, arrays)

@@ -1,0 +1,126 @@
+"""Finds a shard's index, and builds it when it is missing, stale or damaged."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from . import arrayfile
+from .columns import Column, add_column
+from .files import cache_home, digest, locked
+from .index import ShardIndex, scan
+from .limits import limit
+from .remote import RemoteFile
+from .shard import Shard, edge_sum, file_version
+from .shard_cache import discard_copy, open_copy
+from .urls import INDEX_SUFFIX
+
+
+@dataclass(frozen=True)
+class IndexStore:
+    index_dir: Path | None
+    options: Mapping[str, Any]
+
+    def find(self, shard: Shard, stamp: Any, columns: Sequence[Column]) -> tuple[Path, ShardIndex] | None:
+        """An index of this state of the shard that has these columns."""
+        for path in self._places(shard):
+            with contextlib.suppress(OSError, ValueError):
+                index = ShardIndex.checked(*arrayfile.load(path))
+                # Damage may be a limit that the user has since raised.
+                fresh = index.meta["stamp"] == stamp and (
+                    not index.meta["damage"] or index.meta.get("limits") == _limits()
+                )
+                if fresh and all(column.column in index.meta["columns"] for column in columns):
+                    return path, index
+        return None
+
+    def build(
+        self, shard: Shard, stamp: Any, columns: Sequence[Column], *, wait: bool = True
+    ) -> tuple[Path, ShardIndex] | None:
+        """Makes or extends the index. Without `wait`, gives None if another process is at it."""
+        kept = [column for column in columns if column.column is not None]
+        target = self._target(shard)
+        with locked(target, wait=wait) as mine, contextlib.ExitStack() as stack:
+            if not mine:
+                return None
+            found = self.find(shard, stamp, kept)
+            if found and len(kept) == len(columns):
+                return found
+            index = (found or self.find(shard, stamp, ()) or (None, self._uploaded(shard, stamp)))[1]
+            missing = [c for c in columns if index is None or c.column not in index.meta["columns"]]
+            if index is None or missing:
+                file, plain = self._open(shard, stamp, stack)
+                if index is None:
+                    index = scan(file, shard.name)
+                    size = os.fstat(file.fileno()).st_size
+                    index.meta |= {"stamp": stamp, "plain": plain, "limits": _limits(), "tar_bytes": size}
+            for column in missing:
+                if column in kept:
+                    add_column(index, column, file.fileno(), shard.url)
+            if not found:
+                index.save(target)
+            for column in missing:
+                if column not in kept:
+                    add_column(index, column, file.fileno(), shard.url)
+            return found[0] if found else target, index
+
+    def _open(self, shard: Shard, stamp: Any, stack: contextlib.ExitStack) -> tuple[BinaryIO, bool]:
+        """The unpacked tar as a local file, and whether the shard's own bytes are those."""
+        if shard.is_plain_file():
+            file: BinaryIO = stack.enter_context(shard.open_file(2048))
+            if file_version(os.fstat(file.fileno())) != stamp["version"]:
+                raise shard.changed()
+            return file, True
+        file = stack.enter_context(open_copy(shard, stamp))
+        size = os.fstat(file.fileno()).st_size
+        plain = bool(shard.remote and shard.remote.status.size == size)
+        if plain and shard.remote and shard.remote.status.ranges:
+            stack.callback(discard_copy, shard, stamp)  # epochs read such a shard by ranges
+        return file, plain
+
+    def _uploaded(self, shard: Shard, stamp: Any) -> ShardIndex | None:
+        """The index that lies beside a remote shard, if it is this shard's."""
+        if shard.remote is None or shard.name != shard.url:
+            return None
+        if self.find(shard, stamp | {"refuted": True}, ()):
+            return None  # a reader found that the shard does not match it
+        try:
+            data = b"".join(RemoteFile(shard.url + INDEX_SUFFIX, self.options).blocks())
+            index = ShardIndex.checked(*arrayfile.parse(data))
+        except ValueError:  # missing, unreadable or damaged
+            return None
+        made_for, (size, _, ranges) = index.meta["stamp"], shard.remote.status
+        if index.meta["damage"] or size is None or made_for.get("size") != size:
+            return None
+        if ranges and made_for.get("edges") != edge_sum(shard.remote.read, size):
+            return None
+        index.meta["stamp"] = stamp
+        return index
+
+    def _places(self, shard: Shard) -> list[Path]:
+        """Where an index may lie, in order of preference."""
+        name = re.sub(r"[^\w.-]", "_", shard.name.rpartition("/")[2], flags=re.ASCII)[-80:]
+        name = f"{name}-{digest(shard.identity)}{INDEX_SUFFIX}"
+        places = [] if self.index_dir is None else [self.index_dir / name]
+        if shard.path is not None:
+            places.append(Path(os.path.abspath(shard.path) + INDEX_SUFFIX))
+        return [*places, cache_home() / "indexes" / name]
+
+    def _target(self, shard: Shard) -> Path:
+        places = self._places(shard)
+        for path in places[:1] if self.index_dir else places:
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                # The mode counts too, since root may write to a folder that its owner made read-only.
+                if os.access(path.parent, os.W_OK) and path.parent.stat().st_mode & 0o222:
+                    return path
+        raise PermissionError(f"cannot write the index of {shard.name} to {path.parent}; pass another index_dir")
+
+
+def _limits() -> list[int]:
+    return [limit("member_bytes"), limit("header_bytes")]

@@ -1,0 +1,63 @@
+"""A member's bytes, read only where they are looked at."""
+
+from __future__ import annotations
+
+import io
+import os
+from typing import Any, BinaryIO, TypeAlias
+
+_WINDOW = 2048
+
+
+class Span:
+    """Part of an open file, sliced as bytes are."""
+
+    def __init__(self, handle: int, offset: int, size: int) -> None:
+        self._handle, self._offset, self._size = handle, offset, size
+        self._start, self._held = 0, b""
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, part: slice) -> bytes:
+        start, stop, _ = part.indices(self._size)
+        if start < self._start or stop > self._start + len(self._held):
+            count = min(max(stop - start, _WINDOW), self._size - start)
+            self._start, self._held = start, read_at(self._handle, count, self._offset + start)
+        return self._held[start - self._start : stop - self._start]
+
+
+Encoded: TypeAlias = bytes | Span
+
+
+def read_at(handle: int, size: int, offset: int) -> bytes:
+    """os.pread, which stops at 2 GiB, made whole."""
+    data = os.pread(handle, size, offset)
+    while len(data) < size and (more := os.pread(handle, size - len(data), offset + len(data))):
+        data += more
+    return data
+
+
+def as_file(data: Encoded) -> BinaryIO:
+    return io.BufferedReader(_SpanFile(data)) if isinstance(data, Span) else io.BytesIO(data)
+
+
+class _SpanFile(io.RawIOBase):
+    def __init__(self, span: Span) -> None:
+        self._span, self._at = span, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(0, offset + (0, self._at, len(self._span))[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._span[self._at : self._at + len(buffer)]
+        buffer[: len(data)] = data
+        self._at += len(data)
+        return len(data)
