@@ -1,0 +1,114 @@
+"""The options that describe shards and a stage, shared by the commands."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ..execution.indexed_shards import IndexedShards
+from ..execution.stage import Stage, bucket_batched
+from ..rules.aspect import AspectBuckets
+from ..rules.cost import quadratic_cost
+from ..rules.errors import SKIP_HINT
+from ..rules.length import LengthBuckets
+from ..rules.rule import REMAINDERS
+from ..rules.saved import load_buckets
+from ..rules.shape import Sizes
+from ..rules.video import VideoBuckets
+
+_BUCKETS = (
+    "aspect (see --area), sdxl, fit:COUNT, length, length:EDGE,EDGE,..., video, video:PRESET, HxW,HxW,... "
+    "or a saved .json file (default: by the data)"
+)
+
+
+def area(text: str) -> float:
+    """Pixels, from 262144, 512x512 or 512*512."""
+    return math.prod(float(part) for part in re.split(r"[x*]", text))
+
+
+def add_shard_arguments(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("shards", nargs="+", help=what)
+    parser.add_argument("--size", help="where sizes are: jpg, json.duration, or height=json.h,width=json.w")
+    parser.add_argument("--index-dir", help="where to keep the indexes (default: beside the shards, else the cache)")
+
+
+def add_stage_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--buckets", help=_BUCKETS)
+    add("--area", type=area, nargs="+", help="pixels, as 512x512 (the default); several make tiers")
+    add("--min-side", type=int, help="default: half the side of the least area")
+    add("--max-side", type=int, help="default: twice the side of the largest area")
+    add("--step", type=int, default=64, help="sides are multiples of this (default: 64)")
+    add("--pad-multiple", type=int, default=1, help="for lengths")
+    add("--batch-size", type=int, help="on one rank (default: 16, unless there is a budget)")
+    add("--budget", type=area, help="the most a batch may cost: pixels, tokens or seconds")
+    add("--quadratic", type=float, metavar="Q", help="cost d + d*d/Q")
+    add("--batch-multiple", type=int, default=1)
+    add("--sync", choices=("cost", "shape"), default="cost")
+    add("--remainder", choices=REMAINDERS, default="partial")
+
+
+def size_spec(text: str | None) -> Any:
+    return dict(part.split("=", 1) for part in text.split(",")) if text and "=" in text else text
+
+
+def _warn(error: Exception) -> bool:
+    warnings.warn(str(error).removesuffix(f", {SKIP_HINT}"), stacklevel=1)
+    return True
+
+
+def open_shards(arguments: argparse.Namespace, seed: int = 0) -> IndexedShards:
+    """Bad samples and shards are reported and passed over, since the aim is to look."""
+    return IndexedShards(
+        arguments.shards, seed=seed, rank=0, world_size=1, index_dir=arguments.index_dir, handler=_warn
+    )
+
+
+def make_buckets(arguments: argparse.Namespace, sizes: Callable[[], Sizes]) -> Any:
+    text = arguments.buckets or ("aspect" if arguments.area else _kind_for(sizes()))
+    kind, _, detail = text.partition(":")
+    areas, step = arguments.area or [512 * 512], arguments.step
+    if text.lower().endswith(".json"):
+        return load_buckets(text)
+    if kind == "aspect":
+        low = arguments.min_side or max(step, int(math.sqrt(min(areas)) / 2 // step) * step)
+        high = arguments.max_side or int(math.sqrt(max(areas)) * 2 // step) * step
+        return AspectBuckets.for_area(areas, min_side=low, max_side=max(low, high), step=step)
+    if kind == "sdxl":
+        return AspectBuckets.sdxl()
+    if kind == "fit" and (detail or "16").isdecimal():
+        return AspectBuckets.fit(sizes(), count=int(detail or 16), area=max(areas), step=step)
+    if kind == "length" and re.fullmatch(r"(\d+(\.\d+)?,?)*", detail):
+        edges = [float(edge) if "." in edge else int(edge) for edge in detail.split(",") if edge]
+        return LengthBuckets(edges or None, pad_multiple=arguments.pad_multiple)
+    if kind == "video":
+        return VideoBuckets.preset(detail or "default")
+    if re.fullmatch(r"\d+x\d+(,\d+x\d+)*", text):
+        return AspectBuckets([int(side) for side in pair.split("x")] for pair in text.split(","))
+    raise ValueError(f"--buckets must be {_BUCKETS}, not {text!r}")
+
+
+def _kind_for(sizes: Sizes) -> str:
+    heights, widths, lengths = sizes.columns()
+    if (heights == 1).all() and (widths == 1).all():
+        return "length"
+    return "aspect" if (lengths == 1).all() else "video"
+
+
+def make_stage(arguments: argparse.Namespace, buckets: Any, **more: Any) -> Stage:
+    return bucket_batched(
+        buckets,
+        batch_size=16 if arguments.batch_size is None and arguments.budget is None else arguments.batch_size,
+        budget=arguments.budget,
+        cost=None if arguments.quadratic is None else quadratic_cost(arguments.quadratic),
+        batch_multiple=arguments.batch_multiple,
+        size=size_spec(arguments.size),
+        sync=arguments.sync,
+        remainder=arguments.remainder,
+        **more,
+    )

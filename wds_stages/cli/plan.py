@@ -1,0 +1,46 @@
+"""Show what buckets and a budget will do to your data, without decoding it."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import re
+from pathlib import Path
+
+from ..training.dry_run import plan_report
+from .options import add_shard_arguments, add_stage_arguments, make_buckets, make_stage, open_shards, size_spec
+from .plot import plot_plan
+from .sizes_csv import read_sizes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_shard_arguments(parser, "shards, or one CSV with columns among height, width and length (or frames, duration)")
+    add_stage_arguments(parser)
+    add = parser.add_argument
+    add("--ranks", "--world-size", type=int, default=1)
+    add("--workers", "--num-workers", type=int, default=0, help="on each rank, for the with_epoch value")
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--plot", nargs="?", const="plan.png", metavar="FILE", help="draw the sizes and buckets (default: plan.png)")
+    add("--save-buckets", metavar="FILE", help="write the buckets as JSON, for ws.load_buckets")
+    add("--encoding", help="for a CSV that is not Unicode, such as cp1252")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    first = arguments.shards[0]
+    if re.search(r"\.(csv|tsv|txt)(\.gz)?$", first, re.IGNORECASE):
+        if len(arguments.shards) > 1:
+            raise ValueError("pass one CSV of sizes at a time")
+        shards, sizes = None, functools.cache(lambda: read_sizes(Path(first), arguments.encoding))
+    else:
+        shards = opened = open_shards(arguments)
+        sizes = functools.cache(lambda: opened.sizes(size_spec(arguments.size)))
+    buckets = make_buckets(arguments, sizes)
+    stage = make_stage(arguments, buckets)
+    report = plan_report(shards or sizes(), stage, world_size=arguments.ranks, num_workers=arguments.workers)
+    print(json.dumps(report.as_dict(), indent=1) if arguments.json else report)
+    if arguments.save_buckets:
+        buckets.save(arguments.save_buckets)
+    if arguments.plot:
+        plot_plan(shards.compose(stage).sizes() if shards else sizes(), report, Path(arguments.plot))
+    return 0

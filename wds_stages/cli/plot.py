@@ -1,0 +1,57 @@
+"""Draws a dataset's sizes with its buckets on them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data.extras import need
+from ..rules.report import Report
+from ..rules.shape import Sizes
+
+_MOST_POINTS = 20_000
+_DATA, _BUCKETS = "#4477aa", "#cc3311"
+
+
+def plot_plan(sizes: Sizes, report: Report, path: Path) -> None:
+    figure = need("matplotlib.figure", "plot").Figure(figsize=(8, 6), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    if all(row.shape.hw == (1, 1) for row in report.buckets):
+        _lengths(axes, sizes, report)
+        waste = f"{report.padded:.1%} padded"
+    else:
+        _pictures(axes, sizes, report)
+        waste = f"{report.cropped:.1%} cropped, {report.upscaled:.0%} upscaled"
+    axes.set_title(f"{report.samples:,} samples in {len(report.buckets)} buckets: {waste}")
+    axes.legend(loc="upper right")
+    figure.savefig(path)
+
+
+def _lengths(axes: Any, sizes: Sizes, report: Report) -> None:
+    lengths = sizes.columns()[2]
+    # A few outliers would squeeze everything else into one bar.
+    top = min(lengths.max(), 1.5 * np.quantile(lengths, 0.999))
+    axes.hist(lengths, bins=100, range=(0, top), color=_DATA, label="samples")
+    edges = [row.shape.length for row in report.buckets]
+    rug = {"transform": axes.get_xaxis_transform(), "color": _BUCKETS, "linewidth": 0.8}
+    axes.vlines(edges, 0, 1 if len(edges) <= 20 else 0.05, label="upper edges of buckets", **rug)
+    unit = "seconds" if lengths.dtype.kind == "f" else "tokens or frames"
+    beyond = f"; {(lengths > top).sum()} longer, up to {lengths.max():g}" if top < lengths.max() else ""
+    axes.set(xlabel=f"length ({unit}){beyond}", ylabel="samples", xlim=(0, top * 1.02))
+
+
+def _pictures(axes: Any, sizes: Sizes, report: Report) -> None:
+    heights, widths, _ = (column[:: -(-len(sizes) // _MOST_POINTS)] for column in sizes.columns())
+    axes.scatter(widths, heights, s=9, color=_DATA, alpha=0.35, linewidths=0, label="samples")
+    counts: dict[tuple[int, int], int] = {}
+    for row in report.buckets:
+        counts[row.shape.hw] = counts.get(row.shape.hw, 0) + row.samples
+    high, wide = np.array(list(counts)).T
+    reach = 1.08 * max(np.quantile(heights, 0.995), np.quantile(widths, 0.995), high.max(), wide.max())
+    for height, width in counts if len(counts) <= 48 else ():
+        axes.axline((0, 0), (width, height), color=_BUCKETS, alpha=0.15, linewidth=0.7)
+    areas = 15 + 450 * np.array(list(counts.values())) / max(counts.values())
+    axes.scatter(wide, high, s=areas, facecolors="none", edgecolors=_BUCKETS, label="buckets, by their samples")
+    axes.set(xlabel="width", ylabel="height", xlim=(0, reach), ylim=(0, reach), aspect="equal")

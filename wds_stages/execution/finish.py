@@ -1,0 +1,107 @@
+"""The last step of both ways of running: transform, collate, label."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from ..data.failures import Failures
+from ..data.measure import Measure
+from ..data.problem import NOT_THE_SAMPLE, explain
+from ..data.remote import shown
+from ..rules.errors import sample_error
+from ..rules.seeds import generator
+from ..rules.shape import Shape
+from .run import Counts
+
+Transform: TypeAlias = Callable[[Any, Shape, np.random.Generator], Any]
+Collate: TypeAlias = Callable[[list[Any]], Any]
+
+
+class Item(NamedTuple):
+    """A sample on its way to a batch. `origin` seeds its generator, and ends with its number."""
+
+    sample: Any
+    key: Any
+    url: Any
+    origin: tuple[int | str, ...]
+
+    @property
+    def name(self) -> str:
+        key = f"number {self.origin[-1]}" if self.key is None else self.key
+        return str(key) if self.url is None else f"{key} in {shown(str(self.url))}"
+
+
+class HandlerStop(Exception):
+    """The handler answered False."""
+
+
+@dataclass
+class Finisher:
+    transform: Transform | None
+    collate: Collate
+    seed: int
+    measure: Measure | None
+    failures: Failures
+    counts: Counts
+
+    def fail(self, item: Item, problem: str, cause: BaseException | None = None) -> None:
+        """Tells the handler. Returns only if it says to go on."""
+        error = sample_error(item.name, problem)
+        error.__cause__ = cause
+        self.skip(error)
+
+    def skip(self, error: Exception) -> None:
+        self.counts.skipped += 1
+        if not self.failures.report(error):
+            raise HandlerStop from error
+
+    def prepare(self, item: Item, shape: Shape, *, report: bool = True) -> Item | None:
+        """The transformed sample, or None if it failed. A repeat is not reported, as its original is."""
+        if self.transform is None:
+            return item
+        try:
+            sample = self.transform(item.sample, shape, generator(self.seed, *item.origin))
+        except NOT_THE_SAMPLE:
+            raise
+        except Exception as error:
+            if report:
+                self.fail(item, explain(error, "failed in the transform"), error)
+            return None
+        if sample is None and report:
+            self.fail(item, "became None in the transform; make the transform return the sample")
+        return None if sample is None else Item(sample, *item[1:])
+
+    def fits(self, item: Item, shape: Shape, *, report: bool = True) -> bool:
+        """False if the sample is longer than its metadata said."""
+        try:
+            if self.measure is not None:
+                self.measure.verify(item.sample, shape)
+        except ValueError as error:
+            if report:
+                self.fail(item, explain(error, "cannot be measured"), error)
+            return False
+        return True
+
+    def batch(self, items: Sequence[Item | None], real: Sequence[bool], shape: Shape, labels: Mapping[str, Any]) -> Any:
+        """Collates. Each None becomes a repeat of another item, of which there must be one."""
+        self.failures.succeeded()
+        good = [item for item in items if item is not None]
+        marks = [mark and item is not None for item, mark in zip(items, real)]
+        filled = [good[at % len(good)] if item is None else item for at, item in enumerate(items)]
+        batch = self.collate([item.sample for item in filled])
+        self.counts.batches += 1
+        self.counts.emitted += sum(marks)
+        self.counts.repeated += len(marks) - sum(marks)
+        if isinstance(batch, dict):
+            batch["__key__"], batch["__url__"] = [item.key for item in filled], [item.url for item in filled]
+            batch.update(labels, __real__=torch.from_numpy(np.array(marks)), __shape__=shape)
+        return batch
+
+
+def step_labels(step: int, lr_scale: float) -> dict[str, Any]:
+    return {"__step__": step, "__lr_scale__": float(lr_scale)}

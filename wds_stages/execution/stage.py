@@ -1,0 +1,156 @@
+"""The stages: frozen settings that say what a batch should be."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from webdataset import reraise_exception
+
+from ..data.collate import dict_collate
+from ..data.failures import Failures
+from ..data.measure import Measure, SizeSpec
+from ..rules.buckets import Buckets, measures
+from ..rules.checks import function, whole
+from ..rules.cost import Capacity, Cost
+from ..rules.errors import Handler
+from ..rules.rule import BucketRule, Rule, ScheduleRule
+from ..rules.schedule import Schedule
+from .finish import Collate, Finisher, Transform
+from .run import CURRENT, Counts, Run
+from .streamed import Batches, stream_buckets, stream_schedule
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """Called on samples it runs streamed. Composed onto `IndexedShards` it runs planned."""
+
+    rule: Rule
+    transform: Transform | None
+    collate: Collate
+    seed: int
+    handler: Handler
+    measure: Measure | None = None
+    buffer_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        if self.transform is not None:
+            function("transform", self.transform)
+        function("collate", self.collate)
+        function("handler", self.handler)
+        whole("seed", self.seed, 0)
+        for name in ("transform", "collate"):
+            made_by = getattr(getattr(self, name), "__name__", "")
+            if made_by in ("fit_image", "fit_video", "load_audio", "dict_collate_and_pad"):
+                raise TypeError(f"{made_by} makes a {name}; call it, as in {name}={made_by}(...)")
+
+    def __call__(self, samples: Iterable[Any]) -> Batches:
+        run = CURRENT.get()
+        if run is None and isinstance(self.rule, ScheduleRule) and self.rule.continuous:
+            warnings.warn(
+                "multigrid_batched starts at step 0 on every pass, since only ws.WebLoader can tell it the step",
+                stacklevel=2,
+            )
+        run = run or Run()
+        finisher = self.finisher(run.counts)
+        if isinstance(self.rule, ScheduleRule):
+            return Batches(stream_schedule(samples, self.rule, finisher, run), run.counts)
+        assert self.measure is not None
+        return Batches(stream_buckets(samples, self.rule, self.measure, self.buffer_bytes, finisher, run), run.counts)
+
+    def finisher(self, counts: Counts) -> Finisher:
+        return Finisher(self.transform, self.collate, self.seed, self.measure, Failures(self.handler), counts)
+
+    def evaluation(self) -> Stage:
+        """This stage for evaluation: it drops nothing, and a multi-scale schedule keeps to its base."""
+        rule = self.rule
+        if isinstance(rule, ScheduleRule):
+            if rule.continuous:
+                raise ValueError("multigrid_batched has no end, so it cannot evaluate; use multiscale_batched")
+            if hasattr(rule.schedule, "evaluation"):
+                rule = replace(rule, schedule=rule.schedule.evaluation())
+        return replace(self, rule=replace(rule, remainder="partial") if rule.remainder == "drop" else rule)
+
+
+def bucket_batched(
+    buckets: Buckets,
+    *,
+    batch_size: int | Mapping[Any, int] | None = None,
+    budget: float | None = None,
+    cost: Cost | None = None,
+    batch_multiple: int = 1,
+    size: SizeSpec = None,
+    size_id: str | None = None,
+    sync: str = "cost",
+    buffer_bytes: int = 512 << 20,
+    transform: Transform | None = None,
+    collate: Collate = dict_collate,
+    remainder: str = "partial",
+    seed: int = 0,
+    handler: Handler = reraise_exception,
+) -> Stage:
+    """A stage that batches samples of one bucket together.
+
+    Args:
+        batch_size: samples in a batch, on one rank: a number, or a mapping by shape.
+        budget: the most that count × `cost(shape)` may be. With it, `batch_size` is a cap.
+        batch_multiple: full batches are lowered to a multiple of this.
+        size: where a sample's size is. None finds the one media field; else a field ("jpg;png"), a path into
+            JSON ("json.duration"), a mapping of such paths by "height", "width" and "length", or a function.
+        size_id: a name under which the index keeps a function's sizes. Change it when the function changes.
+        sync: when planned, "cost" lets left-over batches of like cost share a step; "shape" gives all ranks
+            one shape at every step, with repeats.
+        buffer_bytes: when streamed, the most that each worker holds.
+        transform: `transform(sample, shape, rng)`, run once a sample's batch is complete.
+        remainder: what becomes of a short batch: "partial", "pad" (with marked repeats) or "drop".
+        handler: is given the error for a sample that cannot be measured, decoded or placed.
+
+    >>> import wds_stages as ws
+    >>> stage = bucket_batched(ws.LengthBuckets([2, 8]), batch_size=2, collate=ws.dict_collate_and_pad("ids"))
+    >>> [batch["ids"].tolist() for batch in stage([{"ids": [1]}, {"ids": [4, 5, 6]}, {"ids": [2, 3]}])]
+    [[[1, 0], [2, 3]], [[4, 5, 6]]]
+    """
+    rule = BucketRule(buckets, Capacity.checked(batch_size, budget, batch_multiple, cost), sync, remainder)
+    measure = Measure(size, measures(buckets), size_id=size_id)
+    if size is None:
+        prefer = getattr(transform, "field", None)
+        measure = replace(measure, prefer=prefer, skip=tuple(getattr(transform, "together", ())))
+    return Stage(rule, transform, collate, seed, handler, measure, whole("buffer_bytes", buffer_bytes))
+
+
+def multiscale_batched(
+    schedule: Schedule,
+    *,
+    transform: Transform | None = None,
+    collate: Collate = dict_collate,
+    remainder: str = "partial",
+    seed: int = 0,
+    handler: Handler = reraise_exception,
+) -> Stage:
+    """A stage whose shape and batch size follow a schedule, the same on every rank. An epoch is one pass.
+
+    Batches carry `__step__` and `__lr_scale__`. The other arguments are those of `bucket_batched`.
+
+        multiscale_batched(MultiScale(256, 128), transform=fit_image(crop="random_resized", flip=True))
+    """
+    return Stage(ScheduleRule(schedule, seed, remainder), transform, collate, seed, handler)
+
+
+def multigrid_batched(
+    schedule: Schedule,
+    *,
+    transform: Transform | None = None,
+    collate: Collate = dict_collate,
+    remainder: str = "partial",
+    seed: int = 0,
+    handler: Handler = reraise_exception,
+) -> Stage:
+    """Like `multiscale_batched`, but its length is in steps, and it runs over the data's end without a break.
+
+    Use it with `ws.WebLoader`, which tells it the step, and `scaled_lr`, which applies `__lr_scale__`.
+
+        multigrid_batched(Multigrid(Shape(224, 224, 16), 8, milestones=[0, 4000, 6500]), transform=fit_video())
+    """
+    return Stage(ScheduleRule(schedule, seed, remainder, continuous=True), transform, collate, seed, handler)

@@ -1,0 +1,162 @@
+"""The loader that knows its length and its place."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import webdataset as wds
+from torch.utils.data import DataLoader, IterableDataset
+
+from ..execution.indexed_shards import IndexedShards, keeps_count
+from ..execution.ranks import RankSplitter, detected_size
+from ..rules.checks import whole
+from .feed import Feed, Packer
+from .progress import PlannedProgress, Progress, StreamedProgress
+
+_REFUSED = {"batch_size": None, "shuffle": False, "sampler": None, "batch_sampler": None, "in_order": True}
+
+
+class WebLoader(wds.WebLoader):  # type: ignore[misc]
+    """A `wds.WebLoader` with a true `len`, `set_epoch`, and a small state that resumes exactly.
+
+    Each full pass moves to the next epoch, unless `set_epoch` says otherwise. For a streamed dataset,
+    `steps=N` gives N batches an epoch on every rank, and the next epoch goes on where it stopped; a
+    dataset's `with_epoch(n)` stands for n steps a worker. For a planned multigrid, `steps` is the length of
+    an epoch. Other keywords go to the DataLoader.
+
+        loader = WebLoader(IndexedShards(urls).compose(stage), num_workers=4)
+        for epoch in range(loader.epoch, epochs):
+            loader.set_epoch(epoch)
+            for batch in loader: ...
+    """
+
+    def __init__(
+        self, dataset: Any, *, num_workers: int = 0, steps: int | None = None, **dataloader_kwargs: Any
+    ) -> None:
+        if not isinstance(dataset, IterableDataset):
+            raise TypeError(
+                f"dataset must be a webdataset pipeline or ws.IndexedShards, not {type(dataset).__name__}; "
+                "for a map-style dataset use a DataLoader with ws.PlannedBatchSampler"
+            )
+        for name, allowed in _REFUSED.items():
+            if dataloader_kwargs.pop(name, allowed) not in (None, allowed):
+                raise ValueError(f"ws.WebLoader takes no {name}: the dataset's stage orders and batches the samples")
+        self.source, self.num_workers = _flattened(dataset), whole("num_workers", num_workers, 0)
+        self._options = dataloader_kwargs
+        steps = None if steps is None else whole("steps", steps)
+        if getattr(self.source, "repetitions", 1) == sys.maxsize and self.source.nsamples >= 0:
+            steps = steps or whole("with_epoch's count", self.source.nsamples) * max(1, num_workers)
+            self.source = copy.copy(self.source)
+            self.source.repetitions, self.source.nsamples = 1, -1
+        self.progress: Progress
+        if isinstance(self.source, IndexedShards):
+            self.progress = PlannedProgress(self.source, steps)
+        else:
+            self.progress = StreamedProgress(steps, functools.partial(_hang_warning, self.source))
+        wds.DataPipeline.__init__(self, self._data_loader())
+
+    def _data_loader(self) -> DataLoader[Any]:
+        feed = Feed(self.source, isinstance(self.source, IndexedShards), self.progress.steps)
+        options: dict[str, Any] = self._options | {"collate_fn": Packer(self._options.get("collate_fn"))}
+        return DataLoader(feed, batch_size=None, num_workers=self.num_workers, **options)
+
+    def __copy__(self) -> WebLoader:
+        result = object.__new__(type(self))
+        result.__dict__.update(vars(self))
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Each process needs workers, and shared memory to reach them, of its own.
+        return vars(self) | {"pipeline": self.pipeline[1:]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.pipeline = [self._data_loader(), *state["pipeline"]]
+
+    def iterator1(self) -> Iterator[Any]:
+        batches = self.progress.batches(self.pipeline[0])
+        for step in self.pipeline[1:]:
+            batches = self.invoke(step, batches)
+        return batches
+
+    def __len__(self) -> int:
+        """The epoch's steps on this rank, done and to come."""
+        if self.repetitions != 1 or not all(map(keeps_count, self.pipeline[1:])):
+            raise TypeError("the length is unknown, since a step after the loader can change the count")
+        return self.progress.length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def with_epoch(self, nsamples: int = -1, nbatches: int = -1) -> WebLoader:
+        """The same as `steps=`."""
+        if self.pipeline[1:]:
+            raise ValueError("with_epoch would cut the steps after the loader; pass steps= to ws.WebLoader")
+        steps = max(nsamples, nbatches)
+        self.__dict__.update(vars(WebLoader(self.source, num_workers=self.num_workers, steps=steps, **self._options)))
+        return self
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is under way, or comes next."""
+        return self.progress.start.epoch
+
+    @property
+    def step(self) -> int:
+        """The batches of this epoch already handed over, before a resume too."""
+        return self.progress.step()
+
+    @property
+    def sampler(self) -> Progress:
+        """Where Lightning looks for `set_epoch`."""
+        return self.progress
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the next pass's epoch. The epoch of a loaded state keeps its place."""
+        self.progress.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, the same on every rank, counting the batches handed over and none prefetched."""
+        return self.progress.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The next pass goes on from `state`, on any number of workers and ranks. Other data is refused."""
+        self.progress.load_state_dict(state)
+
+    def stats(self) -> dict[str, int]:
+        """For this rank's current or last pass: batches, and samples emitted, repeated, dropped and skipped.
+
+        What a plan drops or skips before any rank reads it is counted on rank 0.
+        """
+        return dict(vars(self.progress.counts))
+
+
+def _flattened(dataset: Any) -> Any:
+    """`wds.DataPipeline(shards, stage)` means the same as `shards.compose(stage)`."""
+    steps = getattr(dataset, "pipeline", None)
+    if isinstance(dataset, IndexedShards) or not steps or dataset.repetitions != 1:
+        return dataset
+    return steps[0].compose(*steps[1:]) if isinstance(steps[0], IndexedShards) else dataset
+
+
+def _parts(dataset: Any) -> Iterator[Any]:
+    yield dataset
+    for part in [*getattr(dataset, "pipeline", ()), *getattr(dataset, "datasets", ())]:
+        yield from _parts(part)
+
+
+def _hang_warning(dataset: Any) -> str | None:
+    parts = list(_parts(dataset))
+    if any(sys.maxsize in (getattr(part, "repetitions", 1), getattr(part, "nshards", 1)) for part in parts):
+        return None
+    ranks = max([part.ranks.get()[1] for part in parts if isinstance(part, RankSplitter)] or [detected_size()])
+    if ranks == 1:
+        return None
+    return (
+        f"this streamed dataset ends after a different number of batches on each of the {ranks} ranks, so a job "
+        "that syncs gradients will hang; pass steps= to ws.WebLoader, or use ws.IndexedShards for exact epochs"
+    )

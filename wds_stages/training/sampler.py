@@ -1,0 +1,70 @@
+"""The epoch plan for map-style datasets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from torch.utils.data import Sampler
+
+from ..execution.agreement import check_agreement
+from ..execution.ranks import Ranks
+from ..rules.checks import whole
+from ..rules.planner import plan_population, population_of
+from ..rules.rule import HasRule, rule_of
+from ..rules.settings import settings_of
+from ..rules.shape import Shape, Sizes
+from ..rules.share import Share
+
+
+class PlannedBatchSampler(Sampler[list[tuple[int, Shape, bool]]]):
+    """A `batch_sampler` that follows `plan_epoch`. The dataset is indexed with (index, shape, real).
+
+    >>> import wds_stages as ws
+    >>> stage = ws.bucket_batched(ws.LengthBuckets([4]), batch_size=2)
+    >>> list(PlannedBatchSampler(Sizes(length=[3, 2]), stage, shuffle=False))[0][1]
+    (1, Shape(height=1, width=1, length=3), True)
+    """
+
+    def __init__(
+        self,
+        sizes: Sizes | Iterable[Shape] | int,
+        stage: HasRule,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        seed: int = 0,
+        shuffle: bool = True,
+    ) -> None:
+        self._settings, self._stage = settings_of(rule_of(stage)), stage
+        self._population, self._ranks = population_of(sizes, None, seed, shuffle), Ranks(rank, world_size)
+        self.epoch, self._agreed = 0, False
+        self._held: tuple[tuple[int, ...], Share, int] | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the shuffle. Call it before each epoch, as with a DistributedSampler."""
+        self.epoch = whole("epoch", epoch, 0)
+
+    @property
+    def sampler(self) -> PlannedBatchSampler:
+        """Where Lightning looks for `set_epoch`."""
+        return self
+
+    def __len__(self) -> int:
+        return len(self._share()[0])
+
+    def __iter__(self) -> Iterator[list[tuple[int, Shape, bool]]]:
+        share, checksum = self._share()
+        if not self._agreed:
+            facts = {"samples": len(self._population), "seed": self._population.seed, "plan": checksum}
+            check_agreement(self._settings | facts, self._ranks.get()[1])
+            self._agreed = True
+        for row in range(len(share)):
+            indices, real, shape = share.batch(row)
+            yield [(index, shape, mark) for index, mark in zip(indices.tolist(), real.tolist())]
+
+    def _share(self) -> tuple[Share, int]:
+        rank, world_size = self._ranks.get()
+        if self._held is None or self._held[0] != (self.epoch, rank, world_size):
+            plan = plan_population(self._population, self._stage, world_size, self.epoch)
+            self._held = (self.epoch, rank, world_size), plan.share(rank), plan.checksum()
+        return self._held[1:]
