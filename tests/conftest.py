@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import wds_stages as ws
 from tests.helpers import image_samples, shared, write_samples
+from tests.servers import CREDENTIALS, find_weed, s3_client, s3_server
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -35,3 +36,18 @@ def photo_shards(tmp_path_factory):
     """The 240 real photos."""
     pattern = tmp_path_factory.mktemp("photos") / "train-%06d.tar"
     return [str(path) for path in ws.write_shards(shared("data/photos"), pattern).shards]
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint(tmp_path_factory):
+    if find_weed() is None:
+        pytest.skip("needs SeaweedFS's `weed`; `make tools` installs it")
+    with s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def s3(s3_endpoint, own_environment):
+    """A client of a real S3 server, which s3:// URLs reach for the length of the test."""
+    os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL=s3_endpoint)
+    return s3_client(s3_endpoint)

@@ -23,7 +23,8 @@ def clip(frames=30, size=(48, 64), container="mp4", codec="libx264", rotation=0,
     """Frame n is flat grey of level 8n, unless a picture is given."""
     out = io.BytesIO()
     with av.open(out, "w", format=container) as file:
-        stream = file.add_stream(codec, rate=10, options={"g": "8", "bf": "2", "qmin": "1", "qmax": "2"})
+        quality = {} if codec == "libvpx" else {"bf": "2", "qmin": "1", "qmax": "2"}
+        stream = file.add_stream(codec, rate=10, options={"g": "8", **quality})
         stream.height, stream.width = size
         if rotation:
             stream.set_display_rotation(rotation)

@@ -58,8 +58,8 @@ def _table(text: str, path: Path) -> tuple[list[str], dict[str, int], list[tuple
                 continue
             if twice := [header[at] for at in columns.values() if header.count(header[at]) > 1]:
                 raise ValueError(f"{path} has two columns named {twice[0]}; remove one")
-            if len(header) == 1:  # a lone column has no delimiter, so a comma in it is part of a number
-                reader = csv.reader(io.StringIO(text.split("\n", reader.line_num)[-1]), delimiter="\t")
+            if len(header) == 1 and delimiter == ",":
+                break  # a lone column has no delimiter, so a comma in it is part of a number
             cells = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
             return (header, columns, [(n, row) for n, row in cells if any(row) and list(map(_name, row)) != header])
     raise ValueError(f"{path} needs a header that names height and width, or one of {', '.join(_NAMES['length'])}")

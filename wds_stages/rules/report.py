@@ -134,12 +134,13 @@ def _advice(report: Report, rule: Rule) -> list[str]:
     empty = 1 - sum(row.samples for row in report.buckets) / slots
     by_bucket = isinstance(rule, BucketRule)
     by_cost = isinstance(rule, BucketRule) and rule.sync == "cost"
+    fewer = 'sync="cost", ' if by_bucket and not by_cost else ""
     checks = [
         (by_bucket and report.cropped > 0.08, "much is cropped; use more buckets, a finer step, or AspectBuckets.fit"),
         (by_bucket and report.upscaled > 0.25, "many pictures are upscaled; lower the area, or give several areas"),
         (report.padded > 0.1, "much is padding; leave LengthBuckets to find its own boundaries, or lower the budget"),
         (by_cost and report.repeated > REPEAT_WARNING, 'many samples are repeats; use remainder="partial"'),
         (report.balance > 1.1, "ranks often wait for the dearest; use a budget, fewer buckets or fewer ranks"),
-        (empty > 0.15, f"batches are {empty:.0%} empty; use fewer buckets, fewer ranks or a smaller batch"),
+        (empty > 0.15, f"batches are {empty:.0%} empty; use {fewer}fewer buckets, fewer ranks or a smaller batch"),
     ]
     return [text for wasteful, text in checks if wasteful]

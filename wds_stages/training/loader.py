@@ -34,6 +34,8 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
             for batch in loader: ...
     """
 
+    batch_sampler = None  # Lightning reads this on whatever has a sampler
+
     def __init__(
         self, dataset: Any, *, num_workers: int = 0, steps: int | None = None, **dataloader_kwargs: Any
     ) -> None:

@@ -1,0 +1,99 @@
+"""Real processes under torchrun, with gloo."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.helpers import ROOT, all_keys, finish, free_port, start, torchrun, torchrun_arguments
+
+SCRIPT = ROOT / "tests/scripts/on_ranks.py"
+PHOTOS = [f"{n:09d}" for n in range(240)]
+
+
+def results(folder, name="rank"):
+    return [json.loads(path.read_text()) for path in sorted(folder.glob(f"{name}-*.json"))]
+
+
+@pytest.fixture
+def job(tmp_path):
+    def job(name, urls, ranks=2, **options):
+        torchrun(ranks, SCRIPT, name, Path(urls[0]).parent, tmp_path, **options)
+        return results(tmp_path)
+
+    return job
+
+
+def joined(parts):
+    return sorted(key for part in parts for key in part)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_each_photo_once_in_each_of_two_epochs(job, photo_shards, ranks):
+    first, second = zip(*job("two_epochs", photo_shards, ranks))
+    assert joined(first) == joined(second) == PHOTOS
+    assert first != second
+
+
+def test_a_run_killed_on_2_ranks_finishes_on_3(job, photo_shards, tmp_path):
+    job("killed", photo_shards, 2, succeeds=False)
+    before = results(tmp_path, "before")
+    assert 0 < len(joined(before)) < 240
+    assert joined(before + job("killed", photo_shards, 3)) == PHOTOS
+
+
+def test_with_epoch_gives_per_rank_batches(job, shards):
+    for rank, result in enumerate(job("with_epoch", shards)):
+        assert result == [[steps, steps, shards[rank::2]] for steps in (11, 11, 12)]
+
+
+def test_ranks_see_one_shape_at_every_step_of_both_schedules(job, shards):
+    first, second = job("schedules", shards)
+    assert first == second
+    assert len(first) == 4
+    for none, two, three in first.values():
+        assert none == two == three
+        assert [step for step, *_ in none] == list(range(len(none)))
+        assert len({height for _, height, _ in none}) > 2
+
+
+def test_ranks_that_differ_all_get_an_error(job, shards):
+    for messages in job("disagreement", shards):
+        assert [name in message for name, message in zip(("shards is", "seed is", "batch_size is"), messages)] == [
+            True
+        ] * 3
+
+
+def test_loss_weight_gives_the_gradient_of_one_process(job, shards):
+    torch.manual_seed(0)
+    model, unequal = torch.nn.Linear(3, 1, bias=False), 0
+    for (gradient, mine), (_, theirs) in zip(*job("gradients", shards)):
+        model.zero_grad()
+        model(torch.tensor(mine + theirs)).square().mean().backward()
+        torch.testing.assert_close(torch.tensor(gradient), model.weight.grad)
+        unequal += len(mine) != len(theirs)
+    assert unequal >= 2
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_the_data_module_on_one_node_and_on_two(shards, tmp_path, nodes):
+    (folder := tmp_path / "shards").mkdir()
+    for url in shards:
+        shutil.copy(url, folder)
+    port = free_port()
+    launchers = [
+        start(*torchrun_arguments(2 // nodes, nodes, node, port), SCRIPT, "data_module", folder, tmp_path)
+        for node in range(nodes)
+    ]
+    for launcher in launchers:
+        finish(launcher)
+    prepared, train, val, test, lopsided = zip(*results(tmp_path))
+    assert prepared == ([6, True], [6, nodes == 2])
+    assert joined(train) == joined(val) == all_keys(86)
+    assert (joined(test), joined(lopsided)) == (all_keys(44), all_keys(15))
+
+
+def test_accelerate_leaves_the_loader_alone_and_checkpoints_it(job, shards):
+    assert joined(job("accelerate", shards)) == all_keys(86)
