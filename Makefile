@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# Development pins torch, so that results can be compared. The package itself takes any from 2.3.
+TORCH = torch==2.13.0
+
+.PHONY: demo test lint tools bench peers
+
+demo: $(VENV)/.core
+	$(BIN)/python examples/demo.py $(if $(SRC),"$(SRC)")
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict wds_stages
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The S3 server for the tests and benchmarks, which skip what needs it when it is absent.
+tools: .tools/bin/weed
+.tools/bin/weed:
+	micromamba create -y -q -p "$(CURDIR)/.tools" -c conda-forge seaweedfs
+
+# The other loaders that the benchmarks run against, in an environment of their own.
+peers: .venv-peers/.done
+.venv-peers/.done: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install -q $(TORCH) -r $< -e ".[audio]"
+	touch $@
+
+$(VENV)/.core: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q $(TORCH) -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e ".[dev]"
+	touch $@ $(VENV)/.core

@@ -1,0 +1,1 @@
+"""Speed and quality, each measured beside its baseline: python -m benchmarks --help"""

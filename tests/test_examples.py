@@ -1,0 +1,51 @@
+import re
+
+import pytest
+from PIL import Image
+
+from tests.helpers import ROOT, run, shared, torchrun
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("examples")
+    assert "480 pictures" in run(EXAMPLES / "write_images.py", cwd=folder)
+    return folder
+
+
+def falls(output):
+    losses = [float(loss) for loss in re.findall(r"epoch \d: loss ([\d.]+)", output)]
+    return len(losses) == 3 and losses[-1] < losses[0] / 2
+
+
+@pytest.mark.parametrize("real", [False, True], ids=["drawings", "photos"])
+def test_demo(tmp_path, real):
+    output = run(EXAMPLES / "demo.py", *[shared("data/photos")] if real else [], cwd=tmp_path)
+    assert "240 pictures, 240 distinct" in output
+    assert 0 < float(re.search(r"cropped +([\d.]+)%", output)[1]) < 8
+    assert Image.open(tmp_path / "shards/demo.png").height > 500
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("tokens", r"; [0-9]\.\d% padding"), ("speech", r"\(\d+, \d+\): \d\.\d% padding"), ("video", r"\(\d, 3, 17, ")],
+)
+def test_writing_and_loading(tmp_path, name, expected):
+    assert re.search(expected, run(EXAMPLES / f"{name}.py", cwd=tmp_path))
+
+
+def test_streamed_training_learns(folder):
+    assert falls(run(EXAMPLES / "train_streamed.py", cwd=folder))
+
+
+@pytest.mark.parametrize("flags", [[], ["--multiscale"]], ids=["buckets", "multiscale"])
+def test_ddp_training_learns(folder, flags):
+    assert falls(torchrun(2, EXAMPLES / "train_ddp.py", *flags, cwd=folder))
+
+
+def test_lightning_training_learns(folder):
+    output = run(EXAMPLES / "train_lightning.py", cwd=folder)
+    assert falls(output)
+    assert output.count("on 60 validation pictures") == 3
