@@ -1,6 +1,7 @@
 """The quality and the cost of plans, on real tables of sizes."""
 
 import math
+import warnings
 from collections import Counter
 from functools import partial
 
@@ -82,8 +83,6 @@ def video(data):
 
 
 def run(data, scratch):
-    import warnings
-
     warnings.filterwarnings("ignore", ".*repeats")
     speech(data)
     images(data)

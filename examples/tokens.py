@@ -9,8 +9,8 @@ import wds_stages as ws
 
 os.makedirs("shards", exist_ok=True)
 rng = np.random.default_rng(0)
-with wds.ShardWriter("shards/tokens-%06d.tar", maxcount=1000, verbose=0) as writer:
-    for number, length in enumerate(rng.lognormal(4.5, 0.7, 4000).clip(4, 1024).astype(int)):
+with wds.ShardWriter("shards/tokens-%06d.tar", maxcount=5000, verbose=0) as writer:
+    for number, length in enumerate(rng.lognormal(4.5, 0.7, 20_000).clip(4, 1024).astype(int)):
         writer.write({"__key__": f"{number:06d}", "npy": rng.integers(1, 50_000, length, dtype=np.int32)})
 
 stage = ws.bucket_batched(

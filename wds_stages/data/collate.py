@@ -86,6 +86,9 @@ def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if not tensors[0].is_cpu or any(tensor.requires_grad for tensor in tensors):
         return torch.stack(list(tensors))
     batch = empty_batch((len(tensors), *tensors[0].shape), common_type(tensors))
-    for row, tensor in zip(batch, tensors):
-        row.copy_(tensor)
+    if batch.dtype == torch.uint8:  # NumPy is quicker at turning interleaved pixels into planes
+        np.stack([tensor.numpy() for tensor in tensors], out=batch.numpy())
+    else:
+        for row, tensor in zip(batch, tensors):
+            row.copy_(tensor)
     return batch

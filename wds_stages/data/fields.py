@@ -38,7 +38,7 @@ _NOT_MEDIA = frozenset({"txt", "text", "cls", "caption"})
 
 def fields_of(sample: Any) -> Mapping[Any, Any]:
     """A dict as it is, a tuple by position, and a bare value as a tuple of one."""
-    if isinstance(sample, Mapping):
+    if isinstance(sample, (dict, Mapping)):  # naming dict spares most samples the slow check of an ABC
         return sample
     if isinstance(sample, tuple) or (isinstance(sample, list) and sample and kind_of(0, sample) is None):
         return dict(enumerate(sample))

@@ -13,14 +13,13 @@ import torch
 from ..rules.checks import one_of, positive, whole
 from ..rules.shape import Array, Shape
 from .arrays import as_frames, is_npy
-from .extras import need
 from .fields import FieldSpec, check_spec, fields_of, find_field, kind_of, with_fields
 from .fit_image import OUTPUTS, to_pil
 from .image_decode import Picture
 from .placement import Cropping
 from .problem import Problem
 from .resize import render
-from .video_decode import Clip, render_frame
+from .video_decode import Clip, Renderer
 from .video_header import open_video
 
 
@@ -46,9 +45,9 @@ class _FitVideo:
                 clip = Clip(*opened)
                 numbers = self._choose(clip.count, clip.seconds() if self.fps else None, length, rng)
                 decoded = clip.frames(sorted(set(numbers)))
-                first, scaler = next(decoded), need("av", "video").video.reformatter.VideoReformatter()
+                first = next(decoded)
                 place = self.cropping.place(*(size := clip.shown(first)), shape, rng)
-                pictures = (render_frame(f, scaler, place, self.fill) for f in itertools.chain([first], decoded))
+                pictures = map(Renderer(place, self.fill), itertools.chain([first], decoded))
                 video = self._assemble(pictures, numbers, length, shape)
         else:
             stills = _stills(value)

@@ -53,8 +53,8 @@ class Picture:
             reduced = {"min_height": -(-height // by), "min_width": -(-width // by)} if by > 1 else {}
             # The strict decoder also refuses harmless flaws, so Pillow has the last word.
             with contextlib.suppress(ValueError):
-                array = simplejpeg.decode_jpeg(self._value, "RGB", **reduced)
-                return Pixels(array, (height / by, width / by), orientation)
+                array = simplejpeg.decode_jpeg(self._value, "RGBX", **reduced)
+                return Pixels(array, (height / by, width / by), orientation, channels=3)
         source = self.source()
         array = _array_rgb(source) if isinstance(source, np.ndarray) else _image_rgb(source)
         return Pixels(array, array.shape[:2], orientation)

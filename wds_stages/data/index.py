@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 import posixpath
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -84,40 +84,46 @@ def scan(file: BinaryIO, shard: str) -> ShardIndex:
         cut = error
     linked = any(member[5] is not None for member in members)
     by_name = {posixpath.normpath(member[0]): member for member in members} if linked else {}
-    samples: list[tuple[str, dict[str, Member]]] = []
-    latest: dict[str, dict[str, Member]] = {}
-    key = None
+    keys: list[str] = []
+    fields: list[tuple[str, ...]] = []  # of each sample
+    latest: dict[str, int] = {}
+    names: dict[str, int] = {}
+    rows: list[int] = []  # for each member: its sample, then its entries in the member arrays
+    sample = None
     for member in members:
         if (split := split_name(member[0])) is None:
             continue
         key, field = split
-        # A key that brings a field a second time is another sample, as in tars joined with cat.
-        if key not in latest or field in latest[key]:
-            latest[key] = {}
-            samples.append((key, latest[key]))
         try:
-            latest[key][field] = member if member[5] is None else follow(member, by_name, shard)
+            data = member if member[5] is None else follow(member, by_name, shard)
         except DamageError as error:
             damage.append(str(error))
+            continue
+        sample = latest.get(key)
+        # A key that brings a field a second time is another sample, as in tars joined with cat.
+        if sample is None or field in fields[sample]:
+            sample = latest[key] = len(keys)
+            keys.append(key)
+            fields.append(())
+        fields[sample] += (field,)
+        rows += (sample, names.setdefault(field, len(names)), *data[1:4])
+    kept = np.array([not is_note(*each) for each in zip(keys, fields)], bool)
     if cut is not None:
         damage.append(str(cut))
-        if key is not None and may_belong(key, cut.member):
-            latest[key].clear()
-    index = _packed([(key, fields) for key, fields in samples if fields and not is_note(key, fields)])
-    index.meta["damage"] = damage
-    return index
+        if sample is not None and may_belong(keys[sample], cut.member):
+            kept[sample] = False
+    arrays = _packed(keys, np.array(rows, np.int64).reshape(-1, 5), kept)
+    content = hashlib.blake2b(b"".join(arrays[n].tobytes() for n in ("keys", "sizes")), digest_size=10).hexdigest()
+    return ShardIndex({"content": content, "fields": list(names), "damage": damage, "columns": {}}, arrays)
 
 
-def _packed(samples: list[tuple[str, Mapping[str, Member]]]) -> ShardIndex:
-    names: dict[str, int] = {}
-    keys = [key.encode("utf-8", "surrogateescape") for key, _ in samples]
-    rows = [(names.setdefault(f, len(names)), *m[1:4]) for _, fields in samples for f, m in fields.items()]
-    table = np.array(rows, np.int64).reshape(-1, 4).T
-    arrays: dict[str, Array] = {
-        "keys": np.frombuffer(b"".join(keys), np.uint8),
-        "key_bounds": np.cumsum([0, *map(len, keys)], dtype=np.int64),
-        "bounds": np.cumsum([0, *(len(fields) for _, fields in samples)], dtype=np.int64),
-        **{n: column.astype(kind) for n, column, kind in zip(_MEMBER_ARRAYS, table, ("<i4", "<i8", "<i8", "<i4"))},
+def _packed(keys: list[str], rows: Array, kept: Array) -> dict[str, Array]:
+    rows = rows[kept[rows[:, 0]]]
+    samples, *columns = rows[np.argsort(rows[:, 0], kind="stable")].T
+    encoded = [key.encode("utf-8", "surrogateescape") for key in itertools.compress(keys, kept)]
+    return {
+        "keys": np.frombuffer(b"".join(encoded), np.uint8),
+        "key_bounds": np.cumsum([0, *map(len, encoded)], dtype=np.int64),
+        "bounds": np.append(np.flatnonzero(np.diff(samples, prepend=-1)), len(samples)),
+        **{n: column.astype(kind) for n, column, kind in zip(_MEMBER_ARRAYS, columns, ("<i4", "<i8", "<i8", "<i4"))},
     }
-    content = hashlib.blake2b(b"\0".join(keys) + arrays["sizes"].tobytes(), digest_size=10).hexdigest()
-    return ShardIndex({"content": content, "fields": list(names), "columns": {}}, arrays)

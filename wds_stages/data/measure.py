@@ -67,7 +67,7 @@ class Measure:
 
     def verify(self, sample: Any, shape: Shape) -> None:
         """Raises if JSON understated this sample's length, so that it would overfill a batch of `shape`."""
-        if self.measures != "length" or self.spec is None or callable(self.spec):
+        if self.measures != "length" or not isinstance(self.spec, (str, Mapping)):
             return
         fields = fields_of(sample)
         path = (self._paths(fields) or {}).get("length", "").partition(".")[2]
@@ -140,7 +140,7 @@ def json_value(fields: Mapping[Any, Any], path: str, parsed: dict[str, Any]) -> 
                 if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
                     value = value[int(part)]
                 else:
-                    value = value.get(part) if isinstance(value, Mapping) else None
+                    value = value.get(part) if isinstance(value, (dict, Mapping)) else None
             return value
     return None
 
@@ -155,7 +155,7 @@ def _document(value: Any) -> Any:
 
 
 def _usable(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+    return isinstance(value, (int, float, numbers.Real)) and not isinstance(value, bool) and 0 < float(value) < math.inf
 
 
 def _as_size(value: Any) -> Shape:

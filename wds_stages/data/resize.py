@@ -34,6 +34,7 @@ class Pixels(NamedTuple):
     array: Array
     extent: tuple[float, float]
     orientation: int = 1
+    channels: int | None = None  # if not all: RGB is scaled fastest with an unused fourth
 
 
 def stored_windows(place: Placement, orientation: int) -> tuple[Window, Window]:
@@ -64,12 +65,12 @@ def render(pixels: Pixels, place: Placement, method: str = "bicubic", fill: floa
         return as_shown(torch.from_numpy(array).permute(2, 0, 1), place, pixels.orientation, fill)
     down, across = (_Cut.of(rows, array.shape[0], pixels.extent[0]), _Cut.of(columns, array.shape[1], pixels.extent[1]))
     array = np.require(array[down.source, across.source], requirements=["C", "W"])
-    # Channels last is the layout that the uint8 vector path reads fastest.
-    picture = torch.from_numpy(array[None]).permute(0, 3, 1, 2)
+    # The uint8 vector path repacks any layout but channels last, which it tells from the strides, the first too.
+    picture = torch.from_numpy(array.reshape(1, *array.shape)).permute(0, 3, 1, 2)
     if (down.scale, across.scale) != (1, 1):
         kernel: Any = getattr(torch.ops.aten, _KERNELS[method]).default
         picture = kernel(picture, (down.output, across.output), False, down.scale, across.scale)
-    return as_shown(picture[0, :, down.kept, across.kept], place, pixels.orientation, fill)
+    return as_shown(picture[0, : pixels.channels, down.kept, across.kept], place, pixels.orientation, fill)
 
 
 def _nearest(window: Window, pixels: int) -> Array:

@@ -15,6 +15,7 @@ _ZEROS = bytes(BLOCK)
 _PIECE = 64 << 20
 _FILES, _HARD_LINK, _SYMLINK = b"0\x007", ord("1"), ord("2")
 _EXTENDED, _NO_DATA = b"xXLKg", b"123456"
+_PAX = ord("x")
 _LINK_HOPS = 16
 
 # name, offset of the data, size, header checksum, the data (None when skipped), a link's target (else None)
@@ -44,7 +45,7 @@ def header_sum(block: bytes) -> int | None:
 
 def walk(stream: BinaryIO, shard: str, *, file_size: int | None = None) -> Iterator[Member]:
     """The files and links of a tar. Given `file_size`, it seeks past their data rather than read it."""
-    read, most, offset = stream.read, limit("member_bytes"), 0
+    read, most, most_header, offset = stream.read, limit("member_bytes"), limit("header_bytes"), 0
     extra: dict[bytes, bytes] = {}
     while True:
         block = read(BLOCK)
@@ -65,23 +66,26 @@ def walk(stream: BinaryIO, shard: str, *, file_size: int | None = None) -> Itera
         if size < 0:
             size = _odd_size(block[124:136], offset, shard)
         if kind in _EXTENDED:
-            if size + sum(map(len, extra.values())) > limit("header_bytes"):
+            if size + (sum(map(len, extra.values())) if extra else 0) > most_header:
                 raise DamageError(f"shard {shard} has a header of {size:,} bytes, {past('header_bytes')}")
             body = read(size + -size % BLOCK)
             if len(body) < size + -size % BLOCK:
                 raise _cut(shard, offset + len(body), None)
-            _extend(extra, kind, body[:size], offset, shard)
+            if kind == _PAX and body[2:9] == b" mtime=" and body[:2] == b"%d" % size:
+                extra[b""] = b""  # only a time, which wds.TarWriter gives every member
+            else:
+                _extend(extra, kind, body[:size], offset, shard)
             offset += len(body)
             continue
         name, link = _name(block, extra), None
-        if extra and b"size" in extra:
+        if b"size" in extra:
             size = _odd_size(extra[b"size"], offset, shard, 10)
         if kind in _NO_DATA:
             size = 0
             if kind in (_HARD_LINK, _SYMLINK):
                 target = _text(extra.get(b"linkpath") or block[157:257])
                 link = target if kind == _HARD_LINK else posixpath.join(posixpath.dirname(name), target)
-        elif kind == ord("S") or (extra and any(key.startswith(b"GNU.sparse") for key in extra)):
+        elif kind == ord("S") or (len(extra) > 1 and any(key.startswith(b"GNU.sparse") for key in extra)):
             raise DamageError(f"shard {shard} stores {name} as a sparse file; pack it again without --sparse")
         if size > most:
             raise DamageError(f"shard {shard} has a member, {name}, of {size:,} bytes, {past('member_bytes')}")

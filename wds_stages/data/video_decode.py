@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from ..rules.shape import Array
+from .extras import need
 from .image_decode import check_pixels
 from .placement import Placement
 from .problem import Problem
-from .resize import Pixels, as_shown, render, stored_windows
+from .resize import Pixels, render, stored_windows
 from .video_header import shown_size
 
 # The EXIF orientation of a frame that is shown turned by so many degrees, counterclockwise.
@@ -80,13 +81,19 @@ class Clip:
                 decoder.flush_buffers()
 
 
-def render_frame(frame: Any, scaler: Any, place: Placement, fill: int) -> torch.Tensor:
-    """3 × height × width. FFmpeg scales while it converts the colours, unless most would be cropped away."""
-    orientation = _ORIENTATIONS.get(frame.rotation % 360, 1)
-    rows, columns = stored_windows(place, orientation)
-    if rows.scaled * columns.scaled > 4 * max(rows.size * columns.size, frame.height * frame.width):
-        array = scaler.reformat(frame, format="rgb24").to_ndarray()
-        return render(Pixels(array, array.shape[:2], orientation), place, fill=fill)
-    array = scaler.reformat(frame, columns.scaled, rows.scaled, "rgb24", interpolation="BICUBIC").to_ndarray()
-    kept = array[rows.start : rows.start + rows.size, columns.start : columns.start + columns.size]
-    return as_shown(torch.from_numpy(kept).permute(2, 0, 1), place, orientation, fill)
+class Renderer:
+    """Turns a clip's frames into 3 × height × width."""
+
+    def __init__(self, place: Placement, fill: int) -> None:
+        self._place, self._fill = place, fill
+        self._shrink, self._convert = (need("av", "video").video.reformatter.VideoReformatter() for _ in range(2))
+
+    def __call__(self, frame: Any) -> torch.Tensor:
+        orientation = _ORIENTATIONS.get(frame.rotation % 360, 1)
+        height, width = (2 * window.scaled for window in stored_windows(self._place, orientation))
+        # FFmpeg is quick at scaling or at converting colours, but not at both at once. So it shrinks large frames
+        # as they are, to twice the size needed, which keeps the colour planes' detail.
+        if frame.height * frame.width > 2 * height * width:
+            frame = self._shrink.reformat(frame, width, height, interpolation="BICUBIC", threads=1)
+        array = self._convert.reformat(frame, format="rgba", threads=1).to_ndarray()
+        return render(Pixels(array, array.shape[:2], orientation, channels=3), self._place, fill=self._fill)

@@ -75,7 +75,7 @@ def write_shards(
     classes = sorted({source.label for source in listing.sources if source.label is not None})
     written = Written(classes=classes, unused=listing.unused, shared_stems=listing.shared_stems)
     order = generator("write", whole("seed", seed, 0)).permutation(len(listing.sources))
-    sources = tqdm((listing.sources[at] for at in order), "writing", len(order), unit="file", disable=None)
+    sources = tqdm((listing.sources[at] for at in order), "writing", len(order), unit="file")
     Path(pattern % 0).parent.mkdir(parents=True, exist_ok=True)
     with locked(Path(pattern % 0), wait=False) as mine:
         if not mine:
