@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Development pins torch, so that results can be compared. The package itself takes any from 2.3.
 TORCH = torch==2.13.0
 
-.PHONY: demo test lint tools bench peers
+.PHONY: demo test lint tools bench peers fuzz
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py $(if $(SRC),"$(SRC)")
@@ -20,16 +20,21 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
 
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m pip install -q atheris
+	for parser in tar headers index state; do $(BIN)/python -m tests.fuzz $$parser -max_total_time=60 || exit 1; done
+
 # The S3 server for the tests and benchmarks, which skip what needs it when it is absent.
 tools: .tools/bin/weed
 .tools/bin/weed:
 	micromamba create -y -q -p "$(CURDIR)/.tools" -c conda-forge seaweedfs
 
-# The other loaders that the benchmarks run against, in an environment of their own.
+# The other loaders that the benchmarks run against, in an environment of their own. SPDL needs FFmpeg.
 peers: .venv-peers/.done
 .venv-peers/.done: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install -q $(TORCH) -r $< -e ".[audio]"
+	micromamba create -y -q -p "$(CURDIR)/.venv-peers/ffmpeg" -c conda-forge ffmpeg
 	touch $@
 
 $(VENV)/.core: pyproject.toml

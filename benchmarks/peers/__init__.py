@@ -1,6 +1,7 @@
 """Tar shards to batches in the main process, beside other loaders, on two cores."""
 
 import json
+import os
 import statistics
 import subprocess
 from pathlib import Path
@@ -24,7 +25,9 @@ def contest(title, module, names, *arguments):
     for _ in range(ROUNDS):
         for name in names:
             command = [PYTHON, "-m", "benchmarks.peers.epoch", module, name, *map(str, arguments)]
-            done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+            libraries = {"LD_LIBRARY_PATH": str(ROOT / ".venv-peers/ffmpeg/lib")} if name == "spdl" else {}
+            environment = os.environ | libraries
+            done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
             if done.returncode:
                 raise RuntimeError(f"{name} failed:\n{done.stderr}")
             runs[name].append(json.loads(done.stdout.splitlines()[-1]))
@@ -44,9 +47,9 @@ def speech_shards(data, folder):
     """Real read speech, cut to the real lengths of LibriSpeech, as FLAC."""
     voice, rate = soundfile.read(data / "media/librispeech_1088-134315-0000.wav", dtype="int16")
     (folder / "files").mkdir(parents=True)
-    for number, seconds in enumerate(inputs.table(data, "speech_librispeech100").length[:1600]):
+    for number, seconds in enumerate(inputs.table(data, "speech_librispeech100").length[:1200]):
         soundfile.write(folder / f"files/{number}.flac", np.resize(voice, int(seconds * rate)), rate)
-    ws.write_shards(folder / "files", folder / "%04d.tar", max_count=200)
+    ws.write_shards(folder / "files", folder / "%04d.tar", max_count=150)
 
 
 def run(data, scratch):
@@ -54,8 +57,8 @@ def run(data, scratch):
         return print("skipped: needs the other loaders; run `make peers`")
     names = ["ours_planned", "ours_streamed", "webdataset_by_hand", "energon", "spdl", "floor"]
     for title, files, side in (
-        ("photos to 256²", inputs.photos(data) * 16, 256),
-        ("large photos to 512²", inputs.large_photos(data) * 24, 512),
+        ("photos to 256²", inputs.photos(data) * 8, 256),
+        ("large photos to 512²", inputs.large_photos(data) * 16, 512),
     ):
         urls = inputs.write(
             folder := scratch / str(side), ({"jpg": data, "txt": "a"} for data in files), len(files) // 8

@@ -1,7 +1,6 @@
 """Times one epoch of one loader, with its workers' start: epoch.py MODULE LOADER ARGUMENTS..."""
 
 import contextlib
-import gc
 import importlib
 import json
 import os
@@ -13,30 +12,31 @@ import psutil
 import torch
 
 
-def watch_memory(peaks):
+def watch_memory(done, peaks):
     """Proportional set size counts pages that processes share once."""
-    while True:
+    while not done.wait(0.05):
         with contextlib.suppress(psutil.Error):
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
             peaks.append(sum(process.memory_full_info().pss for process in family) / 1e6)
-        time.sleep(0.1)
 
 
 def cpu_seconds():
-    gc.collect()
     return sum(os.times()[:4]) + sum(sum(c.cpu_times()[:2]) for c in psutil.Process().children(recursive=True))
 
 
 def main(module, name, *arguments):
     torch.set_num_threads(1)
     epoch = getattr(importlib.import_module(f"benchmarks.peers.{module}"), name)
-    sum(epoch(*arguments))  # warms the page cache, and imports what the loader needs
+    # The first epoch warms the page cache and does the imports. Memory is watched then, as watching costs time.
+    done, peaks = threading.Event(), []
+    threading.Thread(target=watch_memory, args=(done, peaks)).start()
+    try:
+        sum(epoch(*arguments))
+    finally:
+        done.set()
     cpu, start = cpu_seconds(), time.perf_counter()
     samples = sum(epoch(*arguments))
     result = {"samples": samples, "wall": time.perf_counter() - start, "cpu": cpu_seconds() - cpu}
-    # Watching costs time, so it has an epoch of its own.
-    threading.Thread(target=watch_memory, args=(peaks := [],), daemon=True).start()
-    sum(epoch(*arguments))
     print(json.dumps(result | {"peak": max(peaks)}))
 
 

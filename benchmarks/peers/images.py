@@ -84,7 +84,7 @@ def energon(folder, side):
 
 
 def spdl(folder, side):
-    """Its own tar reader, and FFmpeg's decoder and filters on a pool of threads."""
+    """Its own tar reader, and FFmpeg on threads, with reduced decoding and the fastest filters of those tried."""
     import spdl.io as sio
     from spdl.pipeline import PipelineBuilder
 
@@ -96,11 +96,16 @@ def spdl(folder, side):
                 yield from (data for name, data in sio.iter_tarfile(shard) if name.endswith(".jpg"))
 
     def decode(data):
-        packets = sio.demux_image(data)
+        packets = sio.demux_image(data, demux_config=sio.demux_config(format="jpeg_pipe"))
         shape = by_hand.nearest(shapes, packets.height, packets.width)
         high, wide, top, left = by_hand.cover(shape, packets.height, packets.width)
-        filters = f"scale={wide}:{high}:flags=bicubic,crop={shape[1]}:{shape[0]}:{left}:{top},format=rgb24"
-        return sio.to_torch(sio.convert_frames(sio.decode_packets(packets, filter_desc=filters))).permute(2, 0, 1)
+        halvings = max(0, min(3, (packets.height // high).bit_length() - 1))
+        config = sio.decode_config(decoder_options={"threads": "1", "lowres": str(halvings)})
+        filters = (
+            f"scale={wide}:{high}:flags=bicubic,format=yuvj420p,crop={shape[1]}:{shape[0]}:{left}:{top},format=rgb24"
+        )
+        frames = sio.decode_packets(packets, filter_desc=filters, decode_config=config)
+        return sio.to_torch(sio.convert_frames(frames)).permute(2, 0, 1)
 
     builder = PipelineBuilder().add_source(files()).pipe(decode, concurrency=WORKERS + 1).aggregate(BATCH).add_sink(4)
     with (pipeline := builder.build(num_threads=WORKERS + 1)).auto_stop():

@@ -62,4 +62,4 @@ if __name__ == "__main__":
     folder = Path(sys.argv[1])
     (folder / "shar").mkdir()
     cuts = CutSet.from_cuts(Recording.from_file(path).to_cut() for path in sorted(folder.glob("files/*.flac")))
-    cuts.to_shar(folder / "shar", fields={"recording": "flac"}, shard_size=200)
+    cuts.to_shar(folder / "shar", fields={"recording": "flac"}, shard_size=150)

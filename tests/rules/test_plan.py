@@ -211,6 +211,10 @@ def test_video_ranks_are_balanced(preset, sync, most):
     assert (costs.max(1) / costs.mean(1)).mean() <= most
 
 
+def test_a_budget_beyond_all_the_data_gives_one_batch():
+    assert len(ws.plan_epoch(Sizes(length=[1, 2, 2]), ws.bucket_batched(LengthBuckets([9]), budget=1e30))) == 1
+
+
 def test_bad_plan_arguments():
     stage = ws.bucket_batched(BUCKETS, batch_size=2)
     with pytest.raises(ValueError, match="heights and widths"):

@@ -19,7 +19,15 @@ from .tar import DamageError, Member, follow, walk
 
 VERSION = 1
 _MEMBER_ARRAYS = ("fields", "offsets", "sizes", "marks")
-_META = {"stamp": dict, "content": str, "fields": list, "damage": list, "columns": dict, "plain": bool}
+_META = {
+    "stamp": dict,
+    "content": str,
+    "fields": list,
+    "damage": list,
+    "columns": dict,
+    "plain": bool,
+    "tar_bytes": int,
+}
 
 
 @dataclass
@@ -53,25 +61,41 @@ class ShardIndex:
     def checked(cls, meta: Any, arrays: dict[str, Array]) -> ShardIndex:
         """Raises ValueError for a file of another version, or one whose parts disagree."""
         try:
-            if meta["version"] != VERSION or not all(isinstance(meta[k], kind) for k, kind in _META.items()):
-                raise ValueError("another version of the index")
-            bounds, key_bounds, members = (arrays["bounds"], arrays["key_bounds"], [arrays[n] for n in _MEMBER_ARRAYS])
-            sound = (
-                all(a.ndim == 1 and a.dtype.kind in "iu" for a in (bounds, key_bounds, arrays["keys"], *members))
-                and len(bounds) == len(key_bounds)
-                and bounds[0] == key_bounds[0] == 0
-                and key_bounds[-1] == len(arrays["keys"])
-                and all((np.diff(b) > 0).all() for b in (bounds, key_bounds))
-                and all(len(array) == bounds[-1] and (array >= 0).all() for array in members)
-                and (arrays["fields"] < len(meta["fields"])).all()
-                and all(isinstance(field, str) for field in meta["fields"])
-                and all(len(a) == len(bounds) - 1 for n, a in arrays.items() if n.startswith("size "))
-            )
+            sound = meta["version"] == VERSION and all(isinstance(meta[name], kind) for name, kind in _META.items())
+            sound = sound and _sound(meta, arrays) and all(_sound_column(n, meta, arrays) for n in meta["columns"])
         except (LookupError, TypeError):
             sound = False
         if not sound:
-            raise ValueError("a damaged index")
+            raise ValueError("a damaged index, or one of another version")
         return cls(meta, arrays)
+
+
+def _sound(meta: dict[str, Any], arrays: dict[str, Array]) -> bool:
+    keys, key_bounds, bounds = arrays["keys"], arrays["key_bounds"], arrays["bounds"]
+    members = [arrays[name] for name in _MEMBER_ARRAYS]
+    return bool(
+        all(a.ndim == 1 and a.dtype.kind == "i" for a in (bounds, key_bounds, *members))
+        and (keys.dtype, keys.shape, len(bounds)) == (np.uint8, (key_bounds[-1],), len(key_bounds))
+        and all(edges[0] == 0 and (edges[1:] > edges[:-1]).all() for edges in (bounds, key_bounds))
+        and all(len(array) == bounds[-1] and (array >= 0).all() for array in members)
+        and (arrays["offsets"].astype(float) + arrays["sizes"] <= meta["tar_bytes"]).all()
+        and (arrays["fields"] < len(meta["fields"])).all()
+        and all(isinstance(field, str) for field in meta["fields"])
+    )
+
+
+def _sound_column(name: str, meta: dict[str, Any], arrays: dict[str, Array]) -> bool:
+    """A JSON field is one array of text. Sizes are three: sides, length, and the number of a problem or -1."""
+    if not name.startswith("size "):
+        return name in arrays
+    sides, lengths, codes = (arrays[f"{name} {part}"] for part in ("sides", "length", "problem"))
+    count, problems = len(arrays["bounds"]) - 1, meta["columns"][name]["problems"]
+    return bool(
+        (sides.shape, lengths.shape, codes.shape) == ((count, 2), (count,), (count,))
+        and (sides.dtype.kind, codes.dtype.kind, type(problems)) == ("i", "i", list)
+        and lengths.dtype.kind in "if"
+        and (codes < len(problems)).all()
+    )
 
 
 def scan(file: BinaryIO, shard: str) -> ShardIndex:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..rules.checks import whole
+from ..rules.checks import MOST_RANKS, whole
 
 FORMAT = "wds-stages loader state"
 VERSION = 1
@@ -48,7 +48,7 @@ class Position:
     def parse(cls, plain: Mapping[str, Any]) -> Position:
         legs = tuple(
             Leg(
-                whole("world_size", leg["world_size"]),
+                whole("world_size", leg["world_size"], 1, MOST_RANKS),
                 dict(leg["settings"]),
                 whole("steps", leg["steps"], 0),
                 leg["plan"],
@@ -61,7 +61,7 @@ class Position:
 
 def write_state(position: Position, data: Mapping[str, Any]) -> dict[str, Any]:
     taken = replace(position, legs=tuple(leg for leg in position.legs if leg.steps))
-    return {"format": FORMAT, "version": VERSION, **taken.plain(), "data": dict(data)}
+    return {"format": FORMAT, "version": VERSION, **taken.plain(), "steps": taken.steps, "data": dict(data)}
 
 
 def read_state(state: Any) -> tuple[Position, dict[str, Any]]:
@@ -70,6 +70,9 @@ def read_state(state: Any) -> tuple[Position, dict[str, Any]]:
     if state.get("version") != VERSION:
         raise ValueError(f"the loader state has version {state.get('version')!r}, not {VERSION}; upgrade wds-stages")
     try:
-        return Position.parse(state), dict(state["data"])
+        position = Position.parse(state)
+        if position.steps != state["steps"]:
+            raise ValueError("its legs do not add up to its steps")
+        return position, dict(state["data"])
     except (LookupError, TypeError, ValueError) as error:
         raise ValueError(f"the loader state is damaged ({error!r}); use another checkpoint") from None

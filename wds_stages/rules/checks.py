@@ -8,10 +8,18 @@ from collections.abc import Collection
 from typing import Any
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
-    """`value` as an int of at least `least`."""
+MOST_IN_BATCH = 1 << 30
+MOST_RANKS = 1 << 20
+
+
+def whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    """`value` as an int from `least` to `most`."""
+    if type(value) is int and least <= value <= most:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0 or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if float(value) > most:
+        raise ValueError(f"{name} must be at most {most}, not {value!r}")
     return int(math.floor(value))  # noqa: RUF046
 
 

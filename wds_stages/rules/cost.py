@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from .checks import function, positive, whole
+from .checks import MOST_IN_BATCH, function, positive, whole
 from .shape import Shape, as_shape, describe, describe_length
 
 Cost: TypeAlias = Callable[[Shape], float]
@@ -81,7 +81,7 @@ class Capacity:
             cost = self.cost_of(shape)
             fits = math.floor(self.budget / cost)
             counts.append(fits - (fits * cost > self.budget))
-        return self.rounded(min(counts))
+        return self.rounded(min(*counts, MOST_IN_BATCH))
 
     def rounded(self, count: int) -> int:
         """`count` lowered to the multiple. Below one multiple it stands, since the budget comes first."""

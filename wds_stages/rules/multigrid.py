@@ -6,7 +6,7 @@ import bisect
 import math
 from collections.abc import Iterable, Sequence
 
-from .checks import one_of, whole
+from .checks import MOST_IN_BATCH, one_of, whole
 from .schedule import Step
 from .shape import Shape, as_shape
 
@@ -33,7 +33,7 @@ class Multigrid:
         self, base: Sequence[float], batch_size: int, *, milestones: Iterable[int], variant: str = "x3d"
     ) -> None:
         self.base = as_shape("base", base)
-        self.batch_size = whole("batch_size", batch_size)
+        self.batch_size = whole("batch_size", batch_size, 1, MOST_IN_BATCH // 16)
         self.variant = one_of("variant", variant, _SMALL_CYCLE)
         self.milestones = marks = [whole("a milestone", step, 0) for step in milestones]
         if len(marks) < 2 or marks[0] != 0 or any(a >= b for a, b in zip(marks, marks[1:])):

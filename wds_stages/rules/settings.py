@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from .checks import whole
+from .checks import MOST_IN_BATCH, whole
 from .cost import Capacity
 from .multigrid import Multigrid
 from .multiscale import MultiScale
@@ -54,7 +54,10 @@ def with_settings(rule: Rule, settings: Mapping[str, Any]) -> Rule:
             return BucketRule(rule.buckets, capacity, settings["sync"], settings["remainder"])
         schedule = rule.schedule
         if type(schedule) is MultiScale:
-            choices = [Step(as_shape("a shape", row[:3]), whole("a size", row[3])) for row in settings["choices"]]
+            choices = [
+                Step(as_shape("a shape", row[:3]), whole("a size", row[3], 1, MOST_IN_BATCH))
+                for row in settings["choices"]
+            ]
             schedule = MultiScale.of(choices, choices[0])
         elif type(schedule) is Multigrid:
             schedule = Multigrid(**{name: settings[name] for name in ("base", "batch_size", "milestones", "variant")})
