@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import socket
 import time
+from functools import partial
 
 import wds_stages as ws
 from tests.servers import CREDENTIALS, find_weed, s3_client, s3_server
@@ -15,6 +16,7 @@ from . import inputs
 from .measure import race, show
 
 SHARDS, PER_SHARD, RANKS = 16, 1000, 8
+BUCKETS = inputs.buckets_of(256)
 
 
 def relay(listener, port, requests, received, delay):
@@ -32,6 +34,7 @@ def relay(listener, port, requests, received, delay):
                 await sink.drain()
 
     async def connect(reader, writer):
+        writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         from_server, to_server = await asyncio.open_connection("127.0.0.1", port, limit=1 << 20)
         await asyncio.gather(pump(reader, to_server, True), pump(from_server, writer, False))
 
@@ -41,8 +44,8 @@ def relay(listener, port, requests, received, delay):
     asyncio.run(serve())
 
 
-def epoch(urls, rank, ranks, workers, **options):
-    stage = ws.bucket_batched(inputs.buckets_of(256), batch_size=16, **options)
+def epoch(urls, rank, ranks, workers, buckets=BUCKETS, **options):
+    stage = ws.bucket_batched(buckets, batch_size=16, **options)
     loader = ws.WebLoader(ws.IndexedShards(urls, rank=rank, world_size=ranks).compose(stage), num_workers=workers)
     return sum(int(batch["__real__"].sum()) for batch in loader)
 
@@ -67,20 +70,19 @@ def run(data, scratch):
         os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL=f"http://127.0.0.1:{listener.getsockname()[1]}")
         remote = f"s3://data/{{00..{SHARDS - 1}}}.tar"
 
-        seen = sum(epoch(remote, rank, RANKS, 2, collate=lambda _: {}) for rank in range(RANKS))
-        assert seen == written.samples
-        show(f"{RANKS} ranks of 2 workers: bytes fetched over the data's", received.value / written.size, most=1.3)
-        show(f"{RANKS} ranks of 2 workers: samples a request", seen / requests.value, ".1f", least=20)
+        # The first pass also fetches the indexes. With 40 buckets, many batches are of rare ones.
+        for buckets in (BUCKETS, ws.AspectBuckets.sdxl()):
+            requests.value = received.value = 0
+            seen = sum(epoch(remote, rank, RANKS, 2, buckets, collate=lambda _: {}) for rank in range(RANKS))
+            assert seen == written.samples
+            name = f"{RANKS} ranks of 2 workers, {len(buckets.shapes)} buckets"
+            show(f"{name}: bytes fetched over the data's", received.value / written.size, most=1.3)
+            show(f"{name}: samples a request", seen / requests.value, ".1f", least=20)
 
         # One worker, so that the server, the relay and the fetching threads have the machine's other core.
         delay.value, fit = 0.03, ws.fit_image(output="tensor")
-        for ranks in (RANKS, 2):
-            local, far = race(
-                lambda ranks=ranks: epoch(written.shards, 1, ranks, 1, transform=fit),
-                lambda ranks=ranks: epoch(remote, 1, ranks, 1, transform=fit),
-                rounds=3,
-                clock=time.perf_counter,
-            )
-            name = f"with 30 ms a request: rate over local, {seen // ranks:,} samples a rank"
-            show(name, local / far, ".0%", least=0.7, note=f"local {local:.1f} s, remote {far:.1f} s")
+        jobs = (partial(epoch, urls, 1, RANKS, 1, transform=fit) for urls in (written.shards, remote))
+        local, far = race(*jobs, clock=time.perf_counter)
+        note = f"local {local:.1f} s, remote {far:.1f} s"
+        show("one rank, with 30 ms a request: rate over local", local / far, ".0%", least=0.7, note=note)
         between.kill()

@@ -182,6 +182,13 @@ def test_an_endless_source_of_bad_shards_ends_in_an_error(tmp_path):
         list(wds.DataPipeline(wds.ResampledShards([str(path)]), ws.tar_samples(wds.ignore_and_continue)))
 
 
+def test_a_worker_with_only_a_bad_shard_does_not_end_the_run(tmp_path):
+    urls = [str(tmp_path / name) for name in ("a.tar", "b.tar")]
+    (tmp_path / "a.tar").write_bytes(tar_bytes(MEMBERS))
+    dataset = wds.DataPipeline(wds.SimpleShardList(urls), wds.split_by_worker, ws.tar_samples(wds.ignore_and_continue))
+    assert [sample["__key__"] for sample in ws.WebLoader(dataset, num_workers=2)] == ["a", "b", "c"]
+
+
 def test_a_shard_overwritten_while_streamed_is_an_error(tmp_path):
     (path := tmp_path / "s.tar").write_bytes(tar_bytes(MEMBERS))
     samples = iter(read_streamed([path]))

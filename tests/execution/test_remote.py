@@ -19,6 +19,7 @@ from tests.helpers import (
 )
 from tests.servers import http_server
 from wds_stages.data import remote
+from wds_stages.data.shard import Shard
 from wds_stages.execution import fetches, spool
 
 
@@ -47,6 +48,15 @@ def test_http_gives_what_the_files_give(tmp_path, monkeypatch, ranges, faults):
         server.fault = lambda number: faults[number % len(faults)]
         assert epoch(served(server, urls), 2) == epoch(urls)
         assert [s["jpg"] for s in read_streamed(served(server, urls))] == [s["jpg"] for s in read_streamed(urls)]
+
+
+def test_a_query_tells_shards_apart_unless_it_is_a_signature():
+    def identity(query):
+        return Shard(f"https://localhost/get?{query}", {}).identity
+
+    assert (
+        identity("id=1&X-Amz-Signature=a") == identity("id=1&X-Amz-Signature=b") != identity("id=2&X-Amz-Signature=a")
+    )
 
 
 def test_a_compressed_shard_over_http(tmp_path):

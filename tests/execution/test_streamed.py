@@ -132,6 +132,13 @@ def test_a_handler_that_skips_everything_ends_in_an_error(samples):
         list(stage_of(BUCKETS, batch_size=2, handler=wds.ignore_and_continue)(samples()))
 
 
+def test_one_bad_sample_in_a_small_endless_source_is_not_taken_for_all():
+    stage = stage_of(BUCKETS, batch_size=64, transform=failing({"0002"}), handler=wds.ignore_and_continue)
+    assert set(real_keys([next(stage(itertools.cycle(sized([None, (9, 9), (9, 9)]))))])) == {"0001"}
+    with pytest.raises(ValueError, match="skipped everything"):
+        next(stage({"__key__": "0002", "size": (9, 9)} for _ in itertools.count()))
+
+
 def test_drop_warns_of_an_unseen_bucket_and_fails_when_nothing_is_left():
     stage = stage_of(BUCKETS, batch_size=2, remainder="drop")
     with pytest.warns(UserWarning, match="never seen: 8x32;"):

@@ -6,6 +6,8 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -19,10 +21,10 @@ from tqdm import tqdm
 from ..rules.errors import ShardError
 from .columns import Column, read_column
 from .index_store import IndexStore
+from .remote import CONNECTIONS
 from .shard import Shard
 from .urls import local_path
 
-_REMOTE_THREADS = 8
 _MOST_PROCESSES = 16
 # Less than this is indexed before a pool of processes would have started.
 _PARALLEL_BYTES = 32 << 20
@@ -55,7 +57,7 @@ def index_shards(
     """Loads each shard's index, and builds what is missing."""
     local = all(local_path(url) is not None for url in urls)
     visit = partial(_visit, store=store, columns=columns)
-    found = list(_map(partial(visit, build=False), urls, 1 if local else _REMOTE_THREADS, fork=False))
+    found = list(_map(partial(visit, build=False), urls, 1 if local else CONNECTIONS, fork=False))
     missing = [at for at, indexed in enumerate(found) if indexed is None]
     if missing:
         if workers is None and local:
@@ -65,7 +67,7 @@ def index_shards(
             # Ranks that start together first pass over the shards that another is at, then wait for those.
             for wait in (False, True):
                 todo = [at for at in missing if found[at] is None]
-                built = _map(partial(visit, wait=wait), [urls[at] for at in todo], workers or _REMOTE_THREADS, local)
+                built = _map(partial(visit, wait=wait), [urls[at] for at in todo], workers or CONNECTIONS, local)
                 for at, indexed in zip(todo, built):
                     found[at] = indexed
                     progress.update(indexed is not None)
@@ -96,6 +98,14 @@ def _adopt(job: Callable[[str], Indexed | None]) -> None:
     global _forked_job
     _forked_job = job
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes the interrupt, and lets us finish a shard
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """A pool's processes would otherwise outlive a killed parent."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
 def _run_adopted(url: str) -> Indexed | None:

@@ -13,7 +13,7 @@ _ROUNDS = 8
 
 class Failures:
     def __init__(self, handler: Handler) -> None:
-        self._handler = handler
+        self.handler = handler
         self._any_good = False
         self._in_a_row = 0
         self._messages: Counter[str] = Counter()
@@ -24,7 +24,7 @@ class Failures:
 
     def report(self, error: Exception) -> bool:
         """The handler's answer: whether to go on."""
-        if not self._handler(error):
+        if not self.handler(error):
             return False
         self._last = error
         self._in_a_row += 1

@@ -75,7 +75,7 @@ def _sound(meta: dict[str, Any], arrays: dict[str, Array]) -> bool:
     members = [arrays[name] for name in _MEMBER_ARRAYS]
     return bool(
         all(a.ndim == 1 and a.dtype.kind == "i" for a in (bounds, key_bounds, *members))
-        and (keys.dtype, keys.shape, len(bounds)) == (np.uint8, (key_bounds[-1],), len(key_bounds))
+        and (keys.dtype, keys.shape, len(bounds)) == (np.dtype("u1"), (key_bounds[-1],), len(key_bounds))
         and all(edges[0] == 0 and (edges[1:] > edges[:-1]).all() for edges in (bounds, key_bounds))
         and all(len(array) == bounds[-1] and (array >= 0).all() for array in members)
         and (arrays["offsets"].astype(float) + arrays["sizes"] <= meta["tar_bytes"]).all()

@@ -60,7 +60,10 @@ class Measure:
 
     def __call__(self, sample: Any) -> Shape:
         if callable(self.spec):
-            return self._checked(_as_size(self.spec(sample)))
+            given = self.spec(sample)
+            if self.measures == "picture" and isinstance(given, numbers.Real):
+                raise Problem(f"was given the size {given!r}; make size= return a Shape with height and width")
+            return self._checked(_as_size(given))
         fields = fields_of(sample)
         paths = self._paths(fields)
         return self._checked(self._from_media(fields) if paths is None else self._from_json(fields, paths))

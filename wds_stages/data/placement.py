@@ -79,7 +79,9 @@ class Cropping:
 
     def _window(self, scaled: int, size: int, rng: np.random.Generator) -> Window:
         spare = max(0, scaled - size)
-        return Window(size + spare, spare // 2 if self.crop == "center" else int(rng.integers(spare + 1)), size)
+        return Window(
+            size + spare, spare // 2 if self.crop == "center" or not spare else int(rng.integers(spare + 1)), size
+        )
 
     def _zoomed(self, height: int, width: int, shape: Shape, rng: np.random.Generator) -> tuple[float, float]:
         """Inception's crop: a share of the area, at a ratio near the shape's own. Ten tries, then no zoom."""

@@ -10,7 +10,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from ..rules.errors import ShardError
@@ -18,6 +17,7 @@ from .extras import need
 
 T = TypeVar("T")
 
+CONNECTIONS = 16  # at once, for one rank
 ATTEMPTS = 7
 FIRST_PAUSE = 0.1
 _SILENCE_SECONDS = 60
@@ -51,6 +51,8 @@ def file_system(url: str, options: Mapping[str, Any]) -> Any:
                 options = {**options, "client_kwargs": {"timeout": timeout, **options.get("client_kwargs", {})}}
             elif scheme == "s3":
                 need("s3fs", "remote")
+                config = {"max_pool_connections": CONNECTIONS, **options.get("config_kwargs", {})}
+                options = {**options, "config_kwargs": config}
             _SYSTEMS[key] = need("fsspec", "remote").filesystem(scheme, **options)
     return _SYSTEMS[key]
 
@@ -82,14 +84,18 @@ class RemoteFile:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.url = url
         self._options = options
+        self._known: Status | None = None
 
     @property
     def _system(self) -> Any:
         return file_system(self.url, self._options)
 
-    @cached_property
+    @property
     def status(self) -> Status:
-        return retrying(self.url, self._http_status if self.url.startswith("http") else self._status)
+        # Not a cached_property, which before Python 3.12 lets only one thread at a time ask about any file.
+        if self._known is None:
+            self._known = retrying(self.url, self._http_status if self.url.startswith("http") else self._status)
+        return self._known
 
     def read(self, start: int, stop: int) -> bytes:
         def attempt() -> bytes:

@@ -24,6 +24,7 @@ from .urls import local_path
 
 _BUFFER = 1 << 17
 _EDGE = 1 << 14
+_SIGNING = re.compile(r"(?<=[?&])(X-(Amz|Goog)-[\w-]+|Signature|Expires|AWSAccessKeyId|Policy|sig|s[etpvr])=[^&\s]*")
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
@@ -54,8 +55,8 @@ class Shard:
 
     @property
     def identity(self) -> str:
-        """The same for this shard from any working folder."""
-        return self.name if self.path is None else os.path.abspath(self.path)
+        """The same for this shard from any working folder, and under any signature."""
+        return _SIGNING.sub("", self.url) if self.path is None else os.path.abspath(self.path)
 
     def stamp(self) -> dict[str, Any]:
         """Values that change when the shard does."""

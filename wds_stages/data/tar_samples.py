@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+from torch.utils.data import get_worker_info
 from webdataset import reraise_exception
 
 from ..rules.checks import function
@@ -40,7 +41,9 @@ class _TarSamples:
                     yield sample
                 elif not failures.report(sample):
                     return
-        failures.finish()
+        # One of several workers may have been dealt nothing but a bad shard, which the handler has let go.
+        if getattr(get_worker_info(), "num_workers", 1) == 1:
+            failures.finish()
 
 
 def tar_samples(handler: Handler = reraise_exception, *, storage_options: Mapping[str, Any] | None = None) -> Any:

@@ -11,12 +11,14 @@ from ..data.tar import BLOCK
 from ..rules.shape import Array
 from ..rules.share import Share
 
-_LONGEST = 16 << 20
+_LONGEST = 32 << 20
 # Neighbours are fetched together if they are needed within this many bytes of reading, which bounds how
 # long a range waits on disk.
 _SPAN = 2 << 30
-# A gap of a few samples is cheaper to fetch than to step over with another request.
-_GAP_SAMPLES, _GAP_LEAST, _GAP_MOST = 2.5, 16 << 10, 1 << 20
+# Each gap that is fetched saves a request. The narrowest are, up to this share of the bytes needed; one as
+# small as a few headers always is.
+_WASTE = 0.25
+_FREE_GAP, _WIDEST_GAP = 8 << 10, 2 << 20
 
 
 @dataclass
@@ -46,7 +48,6 @@ def plan_fetches(share: Share, reader: Reader) -> Fetches | None:
     # Where a sample's fields lie far apart, its range is long, but its neighbours share it.
     sizes = np.minimum(stops - starts, _LONGEST)
     when = np.concatenate([[0], np.cumsum(sizes)])
-    gap = np.clip(_GAP_SAMPLES * sizes[remote].mean(), _GAP_LEAST, _GAP_MOST)
 
     # Within each block of a shard, the samples needed at about one time form a visit.
     block = np.zeros(len(shards), np.int64)
@@ -54,7 +55,11 @@ def plan_fetches(share: Share, reader: Reader) -> Fetches | None:
     usual = np.bincount(block[remote], when[remote]) / np.bincount(block[remote])
     visit = np.rint((when[:-1] - usual[block]) / _SPAN).astype(np.int64)
     items = remote[np.lexsort((starts[remote], visit[remote], block[remote]))]
-    apart = (np.diff(block[items]) != 0) | (np.diff(visit[items]) != 0) | (starts[items[1:]] - stops[items[:-1]] > gap)
+    gaps = starts[items[1:]] - stops[items[:-1]]
+    gaps[gaps <= _FREE_GAP] = 0
+    apart = (np.diff(block[items]) != 0) | (np.diff(visit[items]) != 0) | (gaps > _WIDEST_GAP)
+    narrowest = np.flatnonzero(~apart)[np.argsort(gaps[~apart], kind="stable")]
+    apart[narrowest] = np.cumsum(gaps[narrowest]) > _WASTE * when[-1]
     heads = np.flatnonzero(np.concatenate([[True], apart]))
 
     batches = share.bounds.searchsorted(items, "right") - 1

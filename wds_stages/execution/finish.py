@@ -72,9 +72,12 @@ class Finisher:
             if report:
                 self.fail(item, explain(error, "failed in the transform"), error)
             return None
-        if sample is None and report:
-            self.fail(item, "became None in the transform; make the transform return the sample")
-        return None if sample is None else Item(sample, *item[1:])
+        if sample is None:
+            if report:
+                self.fail(item, "became None in the transform; make the transform return the sample")
+            return None
+        self.failures.succeeded()
+        return Item(sample, *item[1:])
 
     def fits(self, item: Item, shape: Shape, *, report: bool = True) -> bool:
         """False if the sample is longer than its metadata said."""

@@ -11,12 +11,11 @@ from typing import Any
 
 from ..data.files import locked, written_whole
 from ..data.reader import Reader
-from ..data.remote import RemoteFile
+from ..data.remote import CONNECTIONS, RemoteFile
 from ..rules.errors import ShardError
 from .fetches import Fetches
 
 _READ_AHEAD = 512 << 20
-_THREADS = 16  # for a rank, over all its workers
 
 
 class Spool:
@@ -29,7 +28,7 @@ class Spool:
     def __init__(self, fetches: Fetches, folder: Path, reader: Reader, worker: int, workers: int) -> None:
         self._fetches, self._folder, self._reader = fetches, folder, reader
         self._next, self._workers = worker, workers
-        self._pool = ThreadPoolExecutor(max(2, _THREADS // workers))
+        self._pool = ThreadPoolExecutor(max(2, CONNECTIONS // workers))
         self._held: list[tuple[int, int]] = []
         self._failed: dict[int, ShardError] = {}
 

@@ -7,9 +7,10 @@ import itertools
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..data.failures import Failures
 from ..data.measure import Measure
 from ..data.problem import NOT_THE_SAMPLE, Problem, explain
 from ..rules.rule import BucketRule, ScheduleRule
@@ -51,6 +52,8 @@ def stream_buckets(
 ) -> Iterator[Any]:
     rng = generator("stream", finisher.seed, run.epoch, run.passes, worker_place()[0])
     buffer, made = make_buffer(rule, most_bytes, rng), False
+    # Measuring keeps its own record of failures, so that its successes do not hide a transform that always fails.
+    measurer = replace(finisher, failures=Failures(finisher.failures.handler))
 
     def emit(ready: Ready) -> Iterator[Any]:
         items = [
@@ -66,10 +69,9 @@ def stream_buckets(
             try:
                 buffer.add(item, _measured(item, measure))
             except Problem as problem:
-                finisher.fail(item, problem.text, problem.__cause__ or problem)
+                measurer.fail(item, problem.text, problem.__cause__ or problem)
                 continue
-            if finisher.transform is None:
-                finisher.failures.succeeded()
+            measurer.failures.succeeded()
             for ready in buffer.due():
                 made = True
                 yield from emit(ready)
@@ -81,6 +83,7 @@ def stream_buckets(
             else:
                 made = True
                 yield from emit(ready)
+    measurer.failures.finish()
     finisher.counts.dropped += sum(len(ready.items) for ready in dropped)
     if dropped and not made:
         raise _nothing_left(sum(len(ready.items) for ready in dropped))

@@ -7,7 +7,6 @@ import numbers
 from collections.abc import Collection
 from typing import Any
 
-
 MOST_IN_BATCH = 1 << 30
 MOST_RANKS = 1 << 20
 

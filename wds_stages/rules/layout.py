@@ -75,7 +75,7 @@ def _share_leftovers(
     pool: Array
     if remainder == "drop":
         pool = np.repeat(np.arange(len(left)), left // sizes)
-        pool = (rng.permutation(pool) if rng else pool)[: len(pool) - len(pool) % world_size]
+        pool = np.sort((rng.permutation(pool) if rng else pool)[: len(pool) - len(pool) % world_size])
         count = sizes[pool]
     else:
         batches = -(-left // sizes)
@@ -89,14 +89,16 @@ def _share_leftovers(
         _split_dearest(batches, left, costs, spare)
         pool = np.repeat(np.arange(len(left)), batches)
         count = np.concatenate([[], *(evenly(left[p], batches[p]) for p in np.flatnonzero(batches))])
+    # A pool's batches take its samples in reading order, so each lies best with the rank that reads that stretch.
+    batches = np.bincount(pool, minlength=len(left))
+    nth = np.arange(len(pool)) - (np.cumsum(batches) - batches)[pool]
+    stretch = (nth + (rng.random(len(pool)) if rng else 0.5)) / batches[pool]
     order = np.argsort(-(sizes[pool] if remainder == "pad" else count) * costs[pool], kind="stable")
-    empty = -len(order) % world_size
-    pool = np.concatenate([pool[order], pool[order[-1:]].repeat(empty)]).astype(np.int32).reshape(-1, world_size)
-    count = np.concatenate([count[order], np.zeros(empty)]).astype(np.int32).reshape(-1, world_size)
-    if rng:
-        ranks = rng.random(pool.shape).argsort(axis=1)
-        pool, count = np.take_along_axis(pool, ranks, 1), np.take_along_axis(count, ranks, 1)
-    return Layout(pool, count)
+    places = np.concatenate([order, order[-1:].repeat(-len(order) % world_size)]).reshape(-1, world_size)
+    real = np.arange(places.size).reshape(places.shape) < len(order)
+    ranks = stretch[places].argsort(axis=1, kind="stable")
+    places, real = np.take_along_axis(places, ranks, 1), np.take_along_axis(real, ranks, 1)
+    return Layout(pool[places].astype(np.int32), (count[places] * real).astype(np.int32))
 
 
 def _split_dearest(batches: Array, left: Array, costs: Array, spare: int) -> None:
