@@ -101,8 +101,8 @@ def test_csv_as_people_save_it(data, tmp_path):
 
 
 def test_csv_with_decimal_commas(tmp_path):
-    (tmp_path / "s.csv").write_bytes(b"duration\n1,5\n2,125\n3\n")
-    assert read_sizes(tmp_path / "s.csv").length.tolist() == [1.5, 2.125, 3]
+    (tmp_path / "s.csv").write_bytes(b"duration\n1,5\n2,125\n1.200,5\n")
+    assert read_sizes(tmp_path / "s.csv").length.tolist() == [1.5, 2.125, 1200.5]
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,7 @@ def test_csv_with_decimal_commas(tmp_path):
         ("length\n1,200\n", "thousands or decimals"),
         ("width,height\n1,200,300\n", "more cells"),
         ("width,height\n", "no rows"),
+        ("name,duration\na,1\nTotal,1\n", "line 3, is a 'Total' row"),
     ],
 )
 def test_csv_that_cannot_be_read_says_where(text, message, tmp_path):

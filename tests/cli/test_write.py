@@ -60,8 +60,12 @@ def test_shards_keep_to_max_bytes(write, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 def test_captions_become_plain_utf_8(write, encoding):
-    files = {"a.jpg": encode(noise(4, 4)), "a.txt": "un café\r\nau lait".encode(encoding)}
+    files = {"a.jpg": encode(noise(4, 4)), "a.txt": "un café\r\nau lait\r\n".encode(encoding)}
     assert write(files, "--encoding=cp1252")["a.jpg"]["txt"] == "un café\nau lait".encode()
+
+
+def test_one_stray_nul_does_not_make_a_caption_utf_16(write):
+    assert write({"a.jpg": encode(noise(4, 4)), "a.txt": b"a red\0flower"})["a.jpg"]["txt"] == b"a red\0flower"
 
 
 def test_a_caption_of_unknown_encoding_stops_the_write(write, capsys, tmp_path):

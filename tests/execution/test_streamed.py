@@ -57,9 +57,12 @@ def test_a_full_buffer_emits_rather_than_drops(buckets, remainder):
 
 
 @pytest.mark.parametrize("buckets", [BUCKETS, ws.LengthBuckets()], ids=["aspect", "length"])
-def test_a_rare_sample_does_not_wait_for_ever(buckets):
+@pytest.mark.parametrize(("buffer_bytes", "within"), [(10**9, 1300), (10_000, 50)])
+def test_a_rare_sample_does_not_wait_for_ever(buckets, buffer_bytes, within):
     endless = sized(itertools.chain([Shape(9, 36, 99)], itertools.repeat(Shape(9, 9, 5))))
-    assert "0000" in real_keys(itertools.islice(stage_of(buckets, batch_size=8)(endless), 1300))
+    assert "0000" in real_keys(
+        itertools.islice(stage_of(buckets, batch_size=8, buffer_bytes=buffer_bytes)(endless), within)
+    )
 
 
 def test_the_transform_runs_only_once_a_batch_is_complete():

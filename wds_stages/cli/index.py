@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
             kinds = kinds[:1] if "height" in spec else kinds[1:]
         columns += [replace(column, spec=spec) for column in kinds]
     store = IndexStore(arguments.index_dir and Path(arguments.index_dir).expanduser().absolute(), {})
-    found = index_shards(expand(arguments.shards, {}), store, columns, workers=arguments.workers)
+    found = index_shards(expand(arguments.shards, {}), store, columns, workers=arguments.workers, read=False)
     errors = [error for indexed in found for error in indexed.errors]
     for error in errors:
         print(error, file=sys.stderr)

@@ -35,6 +35,8 @@ def read_sizes(path: Path, encoding: str | None = None) -> Sizes:
         raise ValueError(f"{path} cannot be read as CSV ({error}); save it again") from None
     if not rows:
         raise ValueError(f"{path} has no rows under its header")
+    if rows[-1][1][0].lower().rstrip(":") in ("total", "sum", "mean", "average"):
+        raise ValueError(f"{path}, line {rows[-1][0]}, is a {rows[-1][1][0]!r} row, not a sample; remove it")
     for line, row in rows:
         if any(row[len(header) :]):
             raise ValueError(f"{path}, line {line}, has more cells than the header; quote numbers that hold a comma")
@@ -75,6 +77,8 @@ def _numbers(rows: list[tuple[int, list[str]]], at: int, name: str, path: Path) 
         text = cell
         if counts and re.fullmatch(_GROUPED, cell):
             text = re.sub(r"\D", "", cell)
+        elif (both := re.fullmatch(_GROUPED + r"([.,])(\d+)", cell)) and cell.count(both[2]) == 1:
+            text = re.sub(r"\D", "", cell[: both.start(2)]) + "." + both[3]
         elif re.fullmatch(r"\d+,\d+", cell):
             if not decimal_comma:
                 raise ValueError(f"{path}, line {line}: {name} {cell!r} may be thousands or decimals; use no comma")

@@ -52,11 +52,11 @@ class Indexed:
 
 
 def index_shards(
-    urls: Sequence[str], store: IndexStore, columns: Sequence[Column], *, workers: int | None = None
+    urls: Sequence[str], store: IndexStore, columns: Sequence[Column], *, workers: int | None = None, read: bool = True
 ) -> list[Indexed]:
-    """Loads each shard's index, and builds what is missing."""
+    """Loads each shard's index, and builds what is missing. Without `read`, the columns stay on disk."""
     local = all(local_path(url) is not None for url in urls)
-    visit = partial(_visit, store=store, columns=columns)
+    visit = partial(_visit, store=store, columns=columns, read=read)
     found = list(_map(partial(visit, build=False), urls, 1 if local else CONNECTIONS, fork=False))
     missing = [at for at, indexed in enumerate(found) if indexed is None]
     if missing:
@@ -75,7 +75,7 @@ def index_shards(
 
 
 def _visit(
-    url: str, *, store: IndexStore, columns: Sequence[Column], build: bool = True, wait: bool = True
+    url: str, *, store: IndexStore, columns: Sequence[Column], read: bool, build: bool = True, wait: bool = True
 ) -> Indexed | None:
     shard = Shard(url, store.options)
     try:
@@ -88,7 +88,9 @@ def _visit(
     path, index = found
     ranges = bool(shard.remote and shard.remote.status.ranges)
     entry = Entry(url, len(index), path, stamp, index.meta["content"], index.meta["plain"], ranges)
-    return Indexed(entry, [read_column(index, c) for c in columns], [ShardError(d) for d in index.meta["damage"]])
+    return Indexed(
+        entry, [read_column(index, c) for c in columns if read], [ShardError(d) for d in index.meta["damage"]]
+    )
 
 
 _forked_job: Callable[[str], Indexed | None]

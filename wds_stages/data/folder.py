@@ -25,7 +25,7 @@ class Source:
 
     def caption(self, encoding: str | None) -> str | None:
         path = self.sidecars.get("txt")
-        return None if path is None else decode_text(path.read_bytes(), path, encoding)
+        return None if path is None else decode_text(path.read_bytes(), path, encoding).strip()
 
     def metadata(self, encoding: str | None) -> dict[str, Any]:
         if (path := self.sidecars.get("json")) is None:

@@ -92,7 +92,9 @@ def write_shards(
         finally:
             for path in written.shards:
                 _partial(path).unlink(missing_ok=True)
-    for indexed in index_shards([str(path) for path in written.shards], IndexStore(None, {}), DEFAULT_COLUMNS):
+    for indexed in index_shards(
+        [str(path) for path in written.shards], IndexStore(None, {}), DEFAULT_COLUMNS, read=False
+    ):
         for error in indexed.errors:
             raise error
     return written

@@ -19,8 +19,9 @@ from ..rules.rule import BucketRule
 from ..rules.shape import Shape
 from .finish import Item
 
-# A sample waits at most this many arrivals, or this many of its own batches, whichever is more.
-_WAIT_SAMPLES, _WAIT_BATCHES = 10_000, 100
+# A sample waits at most this many arrivals, or this many of its own batches, whichever is more; and never
+# while more than this many buffers' worth of bytes go by.
+_WAIT_SAMPLES, _WAIT_BATCHES, _WAIT_BUFFERS = 10_000, 100, 16
 # Lengths are sorted within this many batches' worth of samples. More would save next to no padding.
 _SORTED_BATCHES = 200
 _OVERHEAD_BYTES = 100
@@ -31,6 +32,7 @@ class Waiting(NamedTuple):
     number: int  # in order of arrival
     item: Item
     weight: int
+    flowed: int  # the bytes that arrived before it
     capacity: int  # of a batch in which this is the longest
 
 
@@ -62,7 +64,7 @@ class Buffer:
     def __init__(self, rule: BucketRule, most_bytes: int, rng: np.random.Generator) -> None:
         self.buckets, self.capacity = rule.buckets, rule.capacity
         self.most_bytes, self.rng = most_bytes, rng
-        self.bytes = self.arrived = 0
+        self.bytes = self.arrived = self.flowed = 0
 
     def add(self, item: Item, size: Shape) -> None:
         raise NotImplementedError
@@ -76,9 +78,10 @@ class Buffer:
     def _admit(self, item: Item, shape: Shape, capacity: int) -> Waiting:
         if not capacity:
             raise Problem(self.capacity.over_budget(shape))
-        waiting = Waiting(shape.length, self.arrived, item, weigh(item.sample), capacity)
+        waiting = Waiting(shape.length, self.arrived, item, weigh(item.sample), self.flowed, capacity)
         self.arrived += 1
         self.bytes += waiting.weight
+        self.flowed += waiting.weight
         return waiting
 
     def _release(self, batch: list[Waiting], like: Shape) -> Ready:
@@ -120,7 +123,11 @@ class Queues(Buffer):
             yield self._take(max(self._queues, key=lambda bucket: len(self._queues[bucket]) / self._room[bucket]))
         if self.arrived % 64 == 0:
             for bucket, queue in list(self._queues.items()):
-                if self.arrived - queue[0].number > max(_WAIT_SAMPLES, _WAIT_BATCHES * self._room[bucket]):
+                patience = max(_WAIT_SAMPLES, _WAIT_BATCHES * self._room[bucket])
+                if (
+                    self.arrived - queue[0].number > patience
+                    or self.flowed - queue[0].flowed > _WAIT_BUFFERS * self.most_bytes
+                ):
                     yield self._take(bucket)
 
     def flush(self) -> Iterator[Ready]:
