@@ -81,8 +81,9 @@ def run(data, scratch):
 
         # One worker, so that the server, the relay and the fetching threads have the machine's other core.
         delay.value, fit = 0.03, ws.fit_image(output="tensor")
-        jobs = (partial(epoch, urls, 1, RANKS, 1, transform=fit) for urls in (written.shards, remote))
-        local, far = race(*jobs, clock=time.perf_counter)
-        note = f"local {local:.1f} s, remote {far:.1f} s"
-        show("one rank, with 30 ms a request: rate over local", local / far, ".0%", least=0.7, note=note)
+        for ranks in (RANKS, 2):
+            jobs = (partial(epoch, urls, 1, ranks, 1, transform=fit) for urls in (written.shards, remote))
+            local, far = race(*jobs, rounds=3, clock=time.perf_counter)
+            name = f"with 30 ms a request: rate over local, {seen // ranks:,} samples a rank"
+            show(name, local / far, ".0%", least=0.7, note=f"local {local:.1f} s, remote {far:.1f} s")
         between.kill()

@@ -17,7 +17,7 @@ _LONGEST = 32 << 20
 _SPAN = 2 << 30
 # Each gap that is fetched saves a request. The narrowest are, up to this share of the bytes needed; one as
 # small as a few headers always is.
-_WASTE = 0.25
+_WASTE = 0.27
 _FREE_GAP, _WIDEST_GAP = 8 << 10, 2 << 20
 
 
