@@ -64,6 +64,17 @@ def test_it_goes_to_index_dir_or_for_a_read_only_folder_to_the_cache(urls, tmp_p
     assert (len(cached("indexes")), len(list(folder.iterdir()))) == (4, 4)
 
 
+def test_columns_added_to_a_read_only_index_are_all_kept(urls, monkeypatch):
+    def sizes(name):
+        return ws.IndexedShards(urls).compose(image_stage(size=lambda _: (5, 7), size_id=name)).sizes()
+
+    keys(urls)
+    Path(urls[0]).parent.chmod(0o555)
+    sizes("first"), sizes("second")
+    monkeypatch.setattr(index_store, "add_column", lambda *_: pytest.fail("a column was measured again"))
+    assert sizes("first")[0] == sizes("second")[0] == ws.Shape(5, 7)
+
+
 def test_only_headers_are_read(tmp_path):
     if not os.path.exists("/proc/self/io"):
         pytest.skip("needs Linux's count of bytes read")

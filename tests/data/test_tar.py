@@ -135,6 +135,17 @@ def test_what_is_not_a_tar_is_named(read, data, cause):
         read(data)
 
 
+def test_an_unfinished_download_that_ends_in_zeros_is_not_a_short_shard(read):
+    data, errors = tar_bytes(MEMBERS)[: 3 * 1024 + 600].ljust(5 << 20, b"\0"), Collect()
+    assert read(data, handler=errors) == SAMPLES[:1]
+    assert "zeros from byte 4,096" in str(*errors)
+
+
+def test_the_padding_of_large_records_is_not_damage(read):
+    archives = [tar_bytes(MEMBERS[at : at + 2]).ljust(2 << 20, b"\0") for at in (0, 2, 4)]
+    assert read(b"".join(archives)) == SAMPLES
+
+
 def test_a_damaged_header_ends_the_shard_with_an_error_after_the_whole_samples(read):
     data, errors = bytearray(tar_bytes(MEMBERS)), Collect()
     data[3 * 1024 + 5] ^= 1
@@ -147,9 +158,10 @@ def test_a_damaged_header_ends_the_shard_with_an_error_after_the_whole_samples(r
     [
         ("member_bytes", tar_bytes([("a.x", bytes(2000))])),
         ("header_bytes", tar_bytes([("a" * 2000 + ".x", b"")])),
+        ("padding_bytes", tar_bytes([("a.x", b"")])),
         ("unpacked_bytes", gzip.compress(tar_bytes([("a.x", b"")]))),
     ],
-    ids=["member", "header", "unpacked"],
+    ids=["member", "header", "padding", "unpacked"],
 )
 def test_limits_refuse_and_can_be_raised(read, name, data, tmp_path):
     ws.set_limits(**{name: 1000})

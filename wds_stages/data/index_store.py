@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -28,16 +29,7 @@ class IndexStore:
 
     def find(self, shard: Shard, stamp: Any, columns: Sequence[Column]) -> tuple[Path, ShardIndex] | None:
         """An index of this state of the shard that has these columns."""
-        for path in self._places(shard):
-            with contextlib.suppress(OSError, ValueError):
-                index = ShardIndex.checked(*arrayfile.load(path))
-                # Damage may be a limit that the user has since raised.
-                fresh = index.meta["stamp"] == stamp and (
-                    not index.meta["damage"] or index.meta.get("limits") == _limits()
-                )
-                if fresh and all(column.column in index.meta["columns"] for column in columns):
-                    return path, index
-        return None
+        return _first_fresh(self._places(shard), stamp, columns)
 
     def build(
         self, shard: Shard, stamp: Any, columns: Sequence[Column], *, wait: bool = True
@@ -48,26 +40,24 @@ class IndexStore:
         with locked(target, wait=wait) as mine, contextlib.ExitStack() as stack:
             if not mine:
                 return None
+            opened = functools.cache(lambda: self._open(shard, stamp, stack))
+
+            def add(index: ShardIndex, wanted: Sequence[Column]) -> None:
+                for column in _lacking(index, wanted):
+                    add_column(index, column, opened()[0].fileno(), shard.url)
+
             found = self.find(shard, stamp, kept)
-            if found and len(kept) == len(columns):
-                return found
-            index = (found or self.find(shard, stamp, ()) or (None, self._uploaded(shard, stamp)))[1]
-            missing = [c for c in columns if index is None or c.column not in index.meta["columns"]]
-            if index is None or missing:
-                file, plain = self._open(shard, stamp, stack)
+            if found is None:
+                # The target comes first, or the columns that it has gained over a read-only index would be lost.
+                base = _first_fresh([target, *self._places(shard)], stamp, ())
+                index = base[1] if base else self._uploaded(shard, stamp)
                 if index is None:
-                    index = scan(file, shard.name)
-                    size = os.fstat(file.fileno()).st_size
-                    index.meta |= {"stamp": stamp, "plain": plain, "limits": _limits(), "tar_bytes": size}
-            for column in missing:
-                if column in kept:
-                    add_column(index, column, file.fileno(), shard.url)
-            if not found:
+                    index = _scanned(shard, stamp, *opened())
+                add(index, kept)
                 index.save(target)
-            for column in missing:
-                if column not in kept:
-                    add_column(index, column, file.fileno(), shard.url)
-            return found[0] if found else target, index
+                found = target, index
+            add(found[1], columns)  # the rest are for this run alone
+            return found
 
     def _open(self, shard: Shard, stamp: Any, stack: contextlib.ExitStack) -> tuple[BinaryIO, bool]:
         """The unpacked tar as a local file, and whether the shard's own bytes are those."""
@@ -122,5 +112,26 @@ class IndexStore:
         raise PermissionError(f"cannot write the index of {shard.name} to {path.parent}; pass another index_dir")
 
 
+def _first_fresh(paths: Sequence[Path], stamp: Any, columns: Sequence[Column]) -> tuple[Path, ShardIndex] | None:
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError):
+            index = ShardIndex.checked(*arrayfile.load(path))
+            # Damage may be a limit that the user has since raised.
+            same_limits = not index.meta["damage"] or index.meta.get("limits") == _limits()
+            if index.meta["stamp"] == stamp and same_limits and not _lacking(index, columns):
+                return path, index
+    return None
+
+
+def _lacking(index: ShardIndex, columns: Sequence[Column]) -> list[Column]:
+    return [column for column in columns if column.column not in index.meta["columns"]]
+
+
+def _scanned(shard: Shard, stamp: Any, file: BinaryIO, plain: bool) -> ShardIndex:
+    index = scan(file, shard.name)
+    index.meta |= {"stamp": stamp, "plain": plain, "limits": _limits(), "tar_bytes": os.fstat(file.fileno()).st_size}
+    return index
+
+
 def _limits() -> list[int]:
-    return [limit("member_bytes"), limit("header_bytes")]
+    return [limit("member_bytes"), limit("header_bytes"), limit("padding_bytes")]

@@ -10,6 +10,7 @@ DEFAULTS = {
     "image_pixels": 1 << 28,
     "member_bytes": 16 << 30,
     "header_bytes": 16 << 20,
+    "padding_bytes": 4 << 20,
     "unpacked_bytes": 256 << 30,
     "cache_bytes": 64 << 30,
     "failures_in_a_row": 10_000,

@@ -45,7 +45,8 @@ def header_sum(block: bytes) -> int | None:
 
 def walk(stream: BinaryIO, shard: str, *, file_size: int | None = None) -> Iterator[Member]:
     """The files and links of a tar. Given `file_size`, it seeks past their data rather than read it."""
-    read, most, most_header, offset = stream.read, limit("member_bytes"), limit("header_bytes"), 0
+    most, most_header, most_padding = limit("member_bytes"), limit("header_bytes"), limit("padding_bytes")
+    read, offset, zeros = stream.read, 0, 0
     extra: dict[bytes, bytes] = {}
     while True:
         block = read(BLOCK)
@@ -56,8 +57,11 @@ def walk(stream: BinaryIO, shard: str, *, file_size: int | None = None) -> Itera
             if not block:
                 return
             offset += len(block)
+            zeros += len(block)
+            if zeros > most_padding:
+                raise _unfinished(shard, offset - zeros)
             continue
-        offset += BLOCK
+        offset, zeros = offset + BLOCK, 0
         kind = block[156]
         try:
             size = int(block[124:135], 8) if block[135] in b"\0 " else -1
@@ -174,6 +178,13 @@ def _cut(shard: str, end: int, name: str | None) -> DamageError:
     error = DamageError(f"shard {shard} is cut short at byte {end:,}, inside {inside}; download or write it again")
     error.member = name
     return error
+
+
+def _unfinished(shard: str, start: int) -> DamageError:
+    return DamageError(
+        f"shard {shard} holds zeros from byte {start:,}, as a download that did not finish does; download or "
+        f"write it again. As padding, they are {past('padding_bytes')}"
+    )
 
 
 def _damaged(shard: str, offset: int) -> DamageError:
