@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import pickle
 import tempfile
@@ -21,6 +22,7 @@ from tests.helpers import (
     write_samples,
 )
 from wds_stages.execution import planning
+from wds_stages.execution.position import Position
 
 
 def on_ranks(urls, ranks, stage):
@@ -134,6 +136,20 @@ def test_bad_samples_keep_the_ranks_in_step(flawed, batch_size):
     assert all(BUCKETS.assign(ws.Shape(*size)) == b["__shape__"] for b in batches for size in b["original_size"])
 
 
+def test_a_stand_in_for_a_failed_batch_has_its_own_length_within_the_budget(tmp_path):
+    def only_the_longest(sample, shape, rng):
+        if sample["__key__"] != "0004":
+            raise ValueError("broken")
+        return {"ids": [0] * 9}
+
+    urls = write_samples(tmp_path, [{"npy": npy([0] * n)} for n in (2, 2, 2, 2, 9)])
+    buckets = ws.LengthBuckets([2, 10], pad_multiple=2)
+    stage = ws.bucket_batched(buckets, budget=10, transform=only_the_longest, handler=Collect())
+    batches = list(ws.IndexedShards(urls).compose(stage))
+    assert real_keys(batches) == ["0004"]
+    assert [(batch["__key__"], batch["__shape__"].length) for batch in batches] == [(["0004"], 10)] * 2
+
+
 def test_either_handler_serves_and_the_default_raises(flawed):
     assert len(real_keys(ws.IndexedShards(flawed, handler=Collect()).compose(image_stage()))) == 28
     with pytest.raises(ws.SampleError, match=r"sample 0003 in .*part-000\.tar has an empty image"):
@@ -175,6 +191,20 @@ def test_temporary_files_go_at_exit_and_after_a_kill(shards, tmp_path):
     assert len(list(tmp_path.glob("wds-stages-*"))) == 1
     run("-c", script, TMPDIR=str(tmp_path))
     assert list(tmp_path.glob("wds-stages-*")) == []
+
+
+def test_workers_on_different_passes_do_not_remove_a_plan_in_the_making(shards):
+    dataset, fork = ws.IndexedShards(shards), multiprocessing.get_context("fork")
+    len(dataset)
+
+    def passes(first):
+        for epoch in range(first, first + 100):
+            assert dataset.prepare(Position(epoch)).remaining == 86
+
+    workers = [fork.Process(target=passes, args=(first,)) for first in (0, 100, 200, 300)]
+    for worker in workers:
+        worker.start()
+    assert [worker.join(60) or worker.exitcode for worker in workers] == [0] * 4
 
 
 def test_old_plans_do_not_pile_up(shards, tmp_path, monkeypatch):

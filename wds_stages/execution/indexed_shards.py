@@ -187,7 +187,8 @@ class IndexedShards(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
         """This worker's turns of a prepared epoch."""
         if prepared.share is None:
             return iter(())
-        source, stage, (rank, world_size) = (ShareReader(prepared, self.corpus), self.batching, self.ranks.get())
+        source, stage = ShareReader(prepared, self.corpus), self.batching
+        rank, world_size = self.ranks.get()
         if rank == worker_place()[0] == 0:
             counts.add(Counts(dropped=prepared.dropped, skipped=prepared.skipped))
         items: Iterator[Any]
@@ -195,10 +196,11 @@ class IndexedShards(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
             items, after = planned_samples(source, Failures(self.corpus.handler), counts), self.pipeline[1:]
         else:
             at = self.pipeline.index(stage)
-            finisher, after = (replace(stage, handler=self.planning.handler).finisher(counts), self.pipeline[at + 1 :])
+            before, after = self.pipeline[1:at], self.pipeline[at + 1 :]
+            finisher = replace(stage, handler=self.planning.handler).finisher(counts)
             scheduled = isinstance(stage.rule, ScheduleRule)
             first = (prepared.position.first_step or 0) + prepared.done if scheduled else None
-            items = iter(PlannedBatches(source, self.pipeline[1:at], finisher, first, alone=world_size == 1))
+            items = iter(PlannedBatches(source, before, stage.rule, finisher, first, alone=world_size == 1))
         for step in after:
             items = self.invoke(step, items)
         return iter(items)

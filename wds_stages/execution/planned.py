@@ -12,7 +12,9 @@ import numpy as np
 from ..data.failures import Failures
 from ..data.problem import NOT_THE_SAMPLE, explain
 from ..rules.errors import ShardError
+from ..rules.length import LengthBuckets
 from ..rules.order import ranges
+from ..rules.rule import BucketRule, Rule
 from ..rules.shape import Array, Shape
 from .corpus import Corpus
 from .finish import Finisher, HandlerStop, Item, step_labels
@@ -83,9 +85,15 @@ class PlannedBatches:
     """Reads, runs the steps before the stage, and finishes each batch. A batch is never left out."""
 
     def __init__(
-        self, source: ShareReader, before: Sequence[Step], finisher: Finisher, first_step: int | None, alone: bool
+        self,
+        source: ShareReader,
+        before: Sequence[Step],
+        rule: Rule,
+        finisher: Finisher,
+        first_step: int | None,
+        alone: bool,
     ) -> None:
-        self._source, self._before, self._finisher = source, before, finisher
+        self._source, self._before, self._rule, self._finisher = source, before, rule, finisher
         self._first_step, self._alone = first_step, alone
 
     def __iter__(self) -> Iterator[Any]:
@@ -101,15 +109,16 @@ class PlannedBatches:
 
     def _batch(self, row: int) -> Any:
         share = self._source.share
-        indices, real, shape = share.batch(row)
+        _, real, shape = share.batch(row)
         # Repeats copy the samples at the front, which are transformed once.
         count = max(1, int(real.sum()))
         places = np.arange(share.bounds[row], share.bounds[row] + count)
         stored = zip(*self._source.read(row, places), share.shuffles[places].tolist())
         items = [self._item(*each, shape, report=bool(real[0])) for each in stored]
         if not any(items):
-            items, real = [self._stand_in(row, shape)], np.zeros_like(real)
-        items = list(itertools.islice(itertools.cycle(items), len(indices)))
+            item, shape, total = self._stand_in(row, shape, len(real))
+            items, real = [item], np.zeros(total, bool)
+        items = list(itertools.islice(itertools.cycle(items), len(real)))
         scheduled = {} if self._first_step is None else step_labels(self._first_step + row, share.lr_scales[row])
         return self._finisher.batch(items, real.tolist(), shape, scheduled)
 
@@ -141,12 +150,15 @@ class PlannedBatches:
             item = Item(kept[0], *item[1:])
         return self._finisher.prepare(item, shape, report=report)
 
-    def _stand_in(self, row: int, shape: Shape) -> Item:
-        """A sample to repeat when a whole batch fails: one of its bucket, else of the nearest that works."""
+    def _stand_in(self, row: int, shape: Shape, total: int) -> tuple[Item, Shape, int]:
+        """A sample to repeat when a whole batch fails, with the shape and size of the batch that it makes.
+
+        It is one of the batch's bucket, else of the nearest that works.
+        """
         share, reader = self._source.share, self._source.reader
         pool = share.pools[row]
         same = np.flatnonzero(share.pools == pool)[:_STAND_INS]
-        # Pools of lengths are numbered from the longest, and a shorter stand-in keeps within the budget.
+        # Pools of lengths are numbered from the longest, and a shorter stand-in keeps the batch's size.
         candidates = np.concatenate(
             [
                 share.spares[pool],
@@ -158,10 +170,21 @@ class PlannedBatches:
         shuffle = int(share.shuffles[share.bounds[row]])
         for sample in dict.fromkeys(candidates[candidates >= 0].tolist()):
             shard, position = map(int, reader.locate(np.array(sample)))
-            if item := self._item(reader.read_one(shard, position), shard, position, shuffle, shape, report=False):
-                return item
+            if isinstance(stored := reader.read_one(shard, position), ShardError):
+                continue
+            own_shape, most = self._room_for(stored) or (shape, total)
+            if item := self._item(stored, shard, position, shuffle, own_shape, report=False):
+                return item, own_shape, min(total, most)
         self._finisher.failures.finish()
         raise ValueError(
             f"sample {reader.name(int(share.indices[share.bounds[row]]))} and all its batch failed, and so did "
             "every sample tried in their place; check the data and the transform"
         )
+
+    def _room_for(self, sample: Any) -> tuple[Shape, int] | None:
+        """For lengths, where a batch's shape follows its samples: the shape and full size of one of this sample."""
+        rule, measure = self._rule, self._finisher.measure
+        if not (measure and isinstance(rule, BucketRule) and isinstance(rule.buckets, LengthBuckets)):
+            return None
+        length = measure(sample).length
+        return rule.buckets.padded(length), rule.buckets.count(length, rule.capacity)

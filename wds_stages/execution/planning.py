@@ -102,12 +102,12 @@ class Planning:
             _ = self.population  # indexes and sizes in one pass over the shards
         stamps = [(entry.url, entry.stamp) for entry in self.corpus.entries]
         folder = root / digest(stamps, position, steps)
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder / "share"):
+        # One lock for all the rank's plans, since workers on different passes remove each other's.
+        with locked(root):
+            folder.mkdir(parents=True, exist_ok=True)
             if not (folder / "share").exists():
                 arrayfile.save(folder / "share", *self._plan(position, rank, world_size, steps))
             meta, arrays = arrayfile.load(folder / "share", verify=False)
-        with contextlib.suppress(FileNotFoundError):
             for old in sorted(set(root.iterdir()) - {folder}, key=lambda path: -path.stat().st_mtime_ns)[_KEPT - 1 :]:
                 shutil.rmtree(old, ignore_errors=True)
         meta["position"] = Position.parse(meta["position"])

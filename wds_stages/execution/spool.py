@@ -50,7 +50,8 @@ class Spool:
                 with contextlib.suppress(FileNotFoundError):
                     handle = os.open(self._path(number), os.O_RDONLY)
                     break
-                self._fetch(number, wait=True)
+                with contextlib.suppress(FileNotFoundError):  # a worker on a later pass removed the folder
+                    self._fetch(number, wait=True)
             try:
                 return self._reader.shard(shard).sample(position, handle, start)
             finally:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .checks import positive
+from .cost import Capacity
 from .saved import Saveable
 from .shape import Measures, Shape
 
@@ -49,6 +50,10 @@ class LengthBuckets(Saveable):
     def edge(self, label: int) -> Shape | None:
         """The key of a bucket in a `batch_size` mapping; the last, open bucket takes the last edge's."""
         return self.shapes[min(label, len(self.shapes) - 1)] if self.shapes else None
+
+    def count(self, length: float, capacity: Capacity) -> int:
+        """The samples in a full batch whose longest has this length."""
+        return capacity.count(self.padded(length), self.edge(self.label(length)))
 
     def assign(self, size: Shape, rng: np.random.Generator | None = None) -> Shape:
         """The upper edge of this sample's bucket; with no edge above it, its own padded length."""

@@ -71,8 +71,7 @@ def _by_length(lengths: Array, rule: BucketRule, buckets: LengthBuckets, world_s
     rising = lengths[order]
 
     def count_at(place: int) -> int:
-        length = rising[place].item()
-        return rule.capacity.count(buckets.padded(length), buckets.edge(buckets.label(length)))
+        return buckets.count(rising[place].item(), rule.capacity)
 
     stop = len(rising)
     while stop and not count_at(stop - 1):
