@@ -84,8 +84,9 @@ class _LoadAudio:
         if self.mono:
             channels = samples.shape[1]
             samples = samples[:, 0] if channels == 1 else samples @ np.full(channels, 1 / channels, np.float32)
-        if self.sample_rate not in (None, rate):
-            samples, rate = (need("soxr", "audio").resample(samples, rate, self.sample_rate), self.sample_rate or 0)
+        if self.sample_rate is not None and self.sample_rate != rate:
+            samples = need("soxr", "audio").resample(samples, rate, self.sample_rate)
+            rate = self.sample_rate
         if isinstance(shape.length, float):
             if len(samples) / rate > shape.length + SLACK_SECONDS:
                 raise longer_than_stated(len(samples) / rate, shape)

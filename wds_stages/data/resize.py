@@ -63,7 +63,8 @@ def render(pixels: Pixels, place: Placement, method: str = "bicubic", fill: floa
     if method == "nearest":
         array = array[_nearest(rows, len(array))][:, _nearest(columns, array.shape[1])]
         return as_shown(torch.from_numpy(array).permute(2, 0, 1), place, pixels.orientation, fill)
-    down, across = (_Cut.of(rows, array.shape[0], pixels.extent[0]), _Cut.of(columns, array.shape[1], pixels.extent[1]))
+    down = _Cut.of(rows, array.shape[0], pixels.extent[0])
+    across = _Cut.of(columns, array.shape[1], pixels.extent[1])
     array = np.require(array[down.source, across.source], requirements=["C", "W"])
     # The uint8 vector path repacks any layout but channels last, which it tells from the strides, the first too.
     picture = torch.from_numpy(array.reshape(1, *array.shape)).permute(0, 3, 1, 2)

@@ -62,7 +62,8 @@ def video_shape(data: Encoded) -> Shape:
             first = next((f for packet in [*packets, None] for f in stream.codec_context.decode(packet)), None)
             if first is None:
                 raise unreadable("video", data[:16])
-            height, width, turned, frames = (first.height, first.width, first.rotation % 180 == 90, len(packets))
+            height, width = first.height, first.width
+            turned, frames = first.rotation % 180 == 90, len(packets)
         return Shape(*shown_size(stream, height, width, turned), frames)
 
 

@@ -100,11 +100,12 @@ class Queues(Buffer):
         self._counts: dict[Shape, int] = {}
         self._served: set[Shape] = set()
         self._latest = Shape()
+        self._deadline = 0  # no sample has waited through too many bytes until `flowed` passes this
 
     def add(self, item: Item, size: Shape) -> None:
         if isinstance(self.buckets, LengthBuckets):
-            label, shape = self.buckets.label(size.length), self.buckets.padded(size.length)
-            bucket, count = Shape(length=label), self.capacity.count(shape, self.buckets.edge(label))
+            bucket = Shape(length=self.buckets.label(size.length))
+            shape, count = self.buckets.padded(size.length), self.buckets.count(size.length, self.capacity)
         else:
             try:
                 bucket = shape = assign_one(self.buckets, size, self.rng)
@@ -121,18 +122,20 @@ class Queues(Buffer):
             yield self._take(self._latest)
         while self.bytes > self.most_bytes:
             yield self._take(max(self._queues, key=lambda bucket: len(self._queues[bucket]) / self._room[bucket]))
-        if self.arrived % 64 == 0:
-            for bucket, queue in list(self._queues.items()):
-                patience = max(_WAIT_SAMPLES, _WAIT_BATCHES * self._room[bucket])
-                if (
-                    self.arrived - queue[0].number > patience
-                    or self.flowed - queue[0].flowed > _WAIT_BUFFERS * self.most_bytes
-                ):
-                    yield self._take(bucket)
+        if self.arrived % 64 == 0 or self.flowed > self._deadline:
+            yield from self._overdue()
 
     def flush(self) -> Iterator[Ready]:
         while self._queues:
             yield self._take(next(iter(self._queues)))
+
+    def _overdue(self) -> Iterator[Ready]:
+        most_flow = _WAIT_BUFFERS * self.most_bytes
+        for bucket, queue in list(self._queues.items()):
+            oldest, patience = queue[0], max(_WAIT_SAMPLES, _WAIT_BATCHES * self._room[bucket])
+            if self.arrived - oldest.number > patience or self.flowed - oldest.flowed > most_flow:
+                yield self._take(bucket)
+        self._deadline = most_flow + min((queue[0].flowed for queue in self._queues.values()), default=self.flowed)
 
     def _take(self, bucket: Shape) -> Ready:
         """The longest run from the front of a queue that fits in a batch."""

@@ -47,13 +47,11 @@ class LengthBuckets(Saveable):
         """The number of the bucket that this length falls in."""
         return bisect.bisect_left(self.boundaries or [], length)
 
-    def edge(self, label: int) -> Shape | None:
-        """The key of a bucket in a `batch_size` mapping; the last, open bucket takes the last edge's."""
-        return self.shapes[min(label, len(self.shapes) - 1)] if self.shapes else None
-
     def count(self, length: float, capacity: Capacity) -> int:
         """The samples in a full batch whose longest has this length."""
-        return capacity.count(self.padded(length), self.edge(self.label(length)))
+        # A `batch_size` mapping goes by edges, and the last, open bucket takes the last edge's entry.
+        edge = self.shapes[min(self.label(length), len(self.shapes) - 1)] if self.shapes else None
+        return capacity.count(self.padded(length), edge)
 
     def assign(self, size: Shape, rng: np.random.Generator | None = None) -> Shape:
         """The upper edge of this sample's bucket; with no edge above it, its own padded length."""

@@ -111,7 +111,7 @@ def _least_band_steps(rising: Array, capacity: Capacity, buckets: LengthBuckets,
     if buckets.boundaries is not None or not len(rising):
         return 0
     spread = rising[:: math.ceil(len(rising) / 256)].tolist()
-    per_sample = np.mean([1 / max(1, capacity.count(buckets.padded(length))) for length in spread])
+    per_sample = np.mean([1 / max(1, buckets.count(length, capacity)) for length in spread])
     steps = int(len(rising) * per_sample / world_size)
     usual = max(_BAND_STEPS, math.ceil(_BAND_BATCHES / world_size))
     return max(min(usual, steps // 8), math.ceil(2 / world_size))
