@@ -66,6 +66,12 @@ def test_missing_keys_keep_tuples_and_untouched_input():
     assert (images, labels.tolist()) == ([IMAGE, IMAGE], [0, 1])
 
 
+@pytest.mark.parametrize(("value", "kind"), [(255, torch.uint8), (256, torch.int64), (-100, torch.int64)])
+def test_padding_widens_a_type_that_cannot_hold_its_value(value, kind):
+    batch = ws.dict_collate_and_pad("ids", max_length=2, value=value)([{"ids": np.array([7], np.uint8)}])
+    assert (batch["ids"].tolist(), batch["ids"].dtype) == ([[7, value]], kind)
+
+
 @pytest.mark.parametrize("form", [list, np.array, torch.tensor, lambda v: npy(np.array(v, np.uint16))])
 def test_padding(form):
     samples = [{"ids": form([1, 2, 3]), "n": 0}, {"ids": form([4]), "n": 1}]

@@ -37,10 +37,8 @@ class _Pad:
         length = self.max_length or longest + -longest % self.pad_multiple
         shape = [length, *rows[0].shape[1:]]
         shape.insert(axis := self.axis % len(shape), shape.pop(0))
-        batch = empty_batch((len(rows), *shape), common_type(rows))
         fill = self.value.get(key, 0) if isinstance(self.value, Mapping) else self.value
-        if fill < 0 and not batch.dtype.is_signed:
-            batch = empty_batch(batch.shape, torch.int64)
+        batch = empty_batch((len(rows), *shape), _holding(fill, common_type(rows)))
         for sample, row, place in zip(samples, rows, batch.movedim(axis + 1, 1)):
             if row.shape[1:] != rows[0].shape[1:]:
                 raise _error(sample, f"has a {key!r} that differs from its batch's off the padded axis; correct axis=")
@@ -62,6 +60,14 @@ class _Pad:
             problem = f"has a {key!r} of length {len(row)}, over max_length={self.max_length}"
             raise _error(sample, f"{problem}; raise it, or pass truncate=True")
         return row[: self.max_length]
+
+
+def _holding(fill: float, kind: torch.dtype) -> torch.dtype:
+    """Tokens are often stored in the narrowest type, which may not hold the padding value."""
+    if kind.is_floating_point or kind.is_complex:
+        return kind
+    low, high = (0, 1) if kind == torch.bool else (torch.iinfo(kind).min, torch.iinfo(kind).max)
+    return kind if low <= fill <= high else torch.int64
 
 
 def _error(sample: Any, problem: str) -> SampleError:

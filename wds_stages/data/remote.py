@@ -53,8 +53,18 @@ def file_system(url: str, options: Mapping[str, Any]) -> Any:
                 need("s3fs", "remote")
                 config = {"max_pool_connections": CONNECTIONS, **options.get("config_kwargs", {})}
                 options = {**options, "config_kwargs": config}
-            _SYSTEMS[key] = need("fsspec", "remote").filesystem(scheme, **options)
+            fsspec = need("fsspec", "remote")
+            _forget_inherited_loop()
+            _SYSTEMS[key] = fsspec.filesystem(scheme, **options)
     return _SYSTEMS[key]
+
+
+def _forget_inherited_loop() -> None:
+    """Older fsspec keeps its event loop over a fork, without the thread that ran it, so every call would hang."""
+    from fsspec import asyn
+
+    if asyn.iothread[0] is not None and not asyn.iothread[0].is_alive():
+        asyn.reset_lock()
 
 
 def retrying(url: str, attempt: Callable[[], T]) -> T:
