@@ -69,6 +69,13 @@ def test_windows_strides_rates_and_short_clips(container, codec):
     assert len({window[0] for window in windows}) > 18
 
 
+@pytest.mark.parametrize(("container", "codec"), CONTAINERS)
+def test_tags_need_not_be_utf_8(container, codec):
+    data = clip(container=container, codec=codec)
+    assert b"Lavf" in data
+    assert numbers(fit(data.replace(b"Lavf", b"L\xe4vf"), 2)) == [14, 15]
+
+
 def test_frames_that_an_edit_list_hides_do_not_count():
     data = clip(first=-5)
     with av.open(io.BytesIO(data)) as file:

@@ -80,7 +80,8 @@ def test_workers_share_one_plan_and_are_sent_no_sizes(tmp_path, monkeypatch):
     monkeypatch.setattr(planning, "resume", lambda *a: (tmp_path / f"by-{os.getpid()}").touch() or resume(*a))
     urls = write_samples(tmp_path, [{"npy": npy([0] * (1 + n % 7))} for n in range(3000)])
     dataset = ws.IndexedShards(urls).compose(ws.bucket_batched(ws.LengthBuckets(), batch_size=100))
-    assert len(real_keys(batch for batch in DataLoader(dataset, batch_size=None, num_workers=3))) == 3000
+    loader = DataLoader(dataset, batch_size=None, num_workers=3, multiprocessing_context="fork")
+    assert len(real_keys(batch for batch in loader)) == 3000
     assert len(list(tmp_path.glob("by-*"))) == 1
     assert len(dataset) == 30
     assert len(pickle.dumps(dataset)) < 4000

@@ -229,7 +229,7 @@ def test_a_loader_pickles_and_composes(shards):
 def test_a_killed_worker_is_an_error(shards):
     stage = ws.bucket_batched(BUCKETS, batch_size=4, transform=lambda *_: os.kill(os.getpid(), signal.SIGKILL))
     with pytest.raises(RuntimeError, match=r"killed|exited unexpectedly"):
-        list(*loaders(shards, 1, stage, num_workers=1))
+        list(*loaders(shards, 1, stage, num_workers=1, multiprocessing_context="fork"))
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 4}, {"shuffle": True}, {"in_order": False}, {"steps": 3}])

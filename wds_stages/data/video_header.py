@@ -26,9 +26,10 @@ def open_video(data: Encoded) -> Iterator[tuple[Any, Any]]:
     """The container and its video stream."""
     av = need("av", "video")
     stated = data[4:8] == b"ftyp" or data[:4] == b"\x1a\x45\xdf\xa3"
+    # Tags need not be UTF-8. PyAV takes such tags by itself from version 19, which has no such argument.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        options = _HEADERS_ONLY if stated else _OPTIONS
-        container = av.open(as_file(data), "r", container_options=options, metadata_errors="ignore")
+        container = av.open(as_file(data), "r", container_options=_HEADERS_ONLY if stated else _OPTIONS, **lenient)
     except (av.FFmpegError, OSError):
         raise unreadable("video", data[:16]) from None
     with container:
