@@ -75,6 +75,13 @@ def test_a_stock_loader_works_and_set_epoch_reaches_its_workers(shards, method, 
     assert epochs[0] != epochs[1]
 
 
+def test_a_lambda_in_where_reaches_spawned_workers(shards):
+    least = 8
+    dataset = ws.IndexedShards(shards).where(lambda row: row.score >= least, fields=["score"]).compose(image_stage())
+    loader = DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context="spawn")
+    assert sorted(real_keys(batch for batch in loader)) == [key for key in all_keys(86) if key[-1] in "89"]
+
+
 def test_workers_share_one_plan_and_are_sent_no_sizes(tmp_path, monkeypatch):
     resume = planning.resume
     monkeypatch.setattr(planning, "resume", lambda *a: (tmp_path / f"by-{os.getpid()}").touch() or resume(*a))

@@ -28,7 +28,8 @@ def two_epochs(urls, out):
 
 
 def killed(urls, out):
-    loader = ws.WebLoader(ws.IndexedShards(urls).compose(image_stage(8)), num_workers=1)
+    # Under forkserver, torch's workers outlive a killed parent, and would hold the test's pipe open.
+    loader = ws.WebLoader(ws.IndexedShards(urls).compose(image_stage(8)), num_workers=1, multiprocessing_context="fork")
     if (out / "state.json").exists():
         loader.load_state_dict(json.loads((out / "state.json").read_text()))
         return real_keys(in_step(loader))

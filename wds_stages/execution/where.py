@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from ..data.columns import JsonField, SizeColumn
@@ -53,6 +54,12 @@ class Filter:
     keeps: Callable[[Row], Any]
     fields: tuple[str, ...]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Filters are mostly lambdas, which plain pickle cannot send to a spawned worker."""
+        if "<" not in getattr(self.keeps, "__qualname__", ""):
+            return Filter, (self.keeps, self.fields)
+        return _unpickled, (cloudpickle.dumps(self.keeps), self.fields)
+
     def apply(self, rows: Iterable[int], corpus: Corpus, sizes: Callable[[], SizeColumn]) -> tuple[Array, list[int]]:
         """The rows that pass, and those that could not be judged for want of a size."""
         paths = [path.removeprefix("json.") for path in self.fields]
@@ -73,3 +80,7 @@ class Filter:
                     f"({error}); give a default with row.get(name, default)"
                 ) from error
         return np.array(kept, np.int64), unmeasured
+
+
+def _unpickled(keeps: bytes, fields: tuple[str, ...]) -> Filter:
+    return Filter(cloudpickle.loads(keeps), fields)
