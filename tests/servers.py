@@ -1,6 +1,7 @@
 """An HTTP server and an S3 server on loopback, for tests and benchmarks."""
 
 import contextlib
+import functools
 import http.client
 import itertools
 import os
@@ -94,6 +95,8 @@ def s3_server(folder):
         process.wait()
 
 
+# Kept, since a client that a forked worker collects prints errors as it closes its parent's connections.
+@functools.cache
 def s3_client(endpoint):
     import s3fs
 
