@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 from ..data.catalog import index_shards
 from ..data.columns import DEFAULT_COLUMNS, Column, JsonField
@@ -27,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
         if isinstance(spec, dict):
             kinds = kinds[:1] if "height" in spec else kinds[1:]
         columns += [replace(column, spec=spec) for column in kinds]
-    store = IndexStore(arguments.index_dir and Path(arguments.index_dir).expanduser().absolute(), {})
+    store = IndexStore.at(arguments.index_dir)
     found = index_shards(expand(arguments.shards, {}), store, columns, workers=arguments.workers, read=False)
     errors = [error for indexed in found for error in indexed.errors]
     for error in errors:

@@ -39,7 +39,7 @@ class Entry(NamedTuple):
     stamp: dict[str, Any]
     content: str
     plain: bool  # not compressed
-    ranges: bool  # on a server that sends parts of it
+    by_ranges: bool  # plain, and on a server that sends parts of it
 
 
 @dataclass
@@ -86,8 +86,8 @@ def _visit(
     if found is None:
         return None
     path, index = found
-    ranges = bool(shard.remote and shard.remote.status.ranges)
-    entry = Entry(url, len(index), path, stamp, index.meta["content"], index.meta["plain"], ranges)
+    plain = index.meta["plain"]
+    entry = Entry(url, len(index), path, stamp, index.meta["content"], plain, plain and shard.has_ranges)
     return Indexed(
         entry, [read_column(index, c) for c in columns if read], [ShardError(d) for d in index.meta["damage"]]
     )

@@ -56,11 +56,13 @@ def with_fields(sample: Any, replaced: Any, new: Mapping[Any, Any]) -> Any:
     return values[replaced] if bare else tuple(values.values())
 
 
-def sample_name(sample: Any) -> str | None:
-    """ "000123 in train-0004.tar", as far as the sample says."""
-    key, url = (sample.get("__key__"), sample.get("__url__")) if isinstance(sample, Mapping) else (None, None)
-    if key is None:
-        return None
+def key_and_url(sample: Any) -> tuple[Any, Any]:
+    """Each is None where the sample does not say."""
+    return (sample.get("__key__"), sample.get("__url__")) if isinstance(sample, Mapping) else (None, None)
+
+
+def sample_name(key: Any, url: Any) -> str:
+    """Such as "000123 in train-0004.tar", for messages."""
     return str(key) if url is None else f"{key} in {shown(str(url))}"
 
 

@@ -42,17 +42,19 @@ class _FitImage:
             raise Problem(f"has {kind} in {name!r}, not an image; use fit_video or load_audio")
         picture = Picture(fields[name])
         place = self.cropping.place(*picture.header.shown, shape, rng)
-        image = render(picture.rgb(place), place, fill=self.fill)
-        new: dict[Any, Any] = {self.key: to_pil(image) if self.output == "pil" else image}
+        new: dict[Any, Any] = {self.key: self._image(picture, place)}
         for spec, method in self.together.items():
             other = find_field(fields, spec, (), "together")
             new[other] = self._companion(Picture(fields[other]), place, method)
         return with_fields(sample, name, new | self.cropping.notes(*picture.header.shown, place))
 
+    def _image(self, picture: Picture, place: Placement) -> Any:
+        image = render(picture.rgb(place), place, fill=self.fill)
+        return to_pil(image) if self.output == "pil" else image
+
     def _companion(self, picture: Picture, place: Placement, method: str) -> Any:
         if method == "image":
-            image = render(picture.rgb(place), place, fill=self.fill)
-            return to_pil(image) if self.output == "pil" else image
+            return self._image(picture, place)
         source = picture.source()
         array = np.atleast_3d(np.asarray(source))
         # torch can do little with unsigned types above 8 bits.

@@ -27,6 +27,11 @@ class IndexStore:
     index_dir: Path | None
     options: Mapping[str, Any]
 
+    @classmethod
+    def at(cls, index_dir: str | os.PathLike[str] | None, options: Mapping[str, Any] | None = None) -> IndexStore:
+        """From a user's `index_dir` and `storage_options`."""
+        return cls(None if index_dir is None else Path(index_dir).expanduser().absolute(), dict(options or {}))
+
     def find(self, shard: Shard, stamp: Any, columns: Sequence[Column]) -> tuple[Path, ShardIndex] | None:
         """An index of this state of the shard that has these columns."""
         return _first_fresh(self._places(shard), stamp, columns)
@@ -69,7 +74,7 @@ class IndexStore:
         file = stack.enter_context(open_copy(shard, stamp))
         size = os.fstat(file.fileno()).st_size
         plain = bool(shard.remote and shard.remote.status.size == size)
-        if plain and shard.remote and shard.remote.status.ranges:
+        if plain and shard.has_ranges:
             stack.callback(discard_copy, shard, stamp)  # epochs read such a shard by ranges
         return file, plain
 

@@ -12,7 +12,7 @@ from ..rules.checks import whole
 from ..rules.errors import SampleError
 from .arrays import as_array
 from .collate import as_tensor, common_type, dict_collate, empty_batch, is_numeric
-from .fields import FieldSpec, fields_of, sample_name
+from .fields import FieldSpec, fields_of, key_and_url, sample_name
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,8 @@ def _holding(fill: float, kind: torch.dtype) -> torch.dtype:
 
 
 def _error(sample: Any, problem: str) -> SampleError:
-    return SampleError(f"sample {sample_name(sample) or 'with no key'} {problem}")
+    key, url = key_and_url(sample)
+    return SampleError(f"sample {'with no key' if key is None else sample_name(key, url)} {problem}")
 
 
 def dict_collate_and_pad(

@@ -14,6 +14,7 @@ from ..rules.errors import ShardError
 from ..rules.shape import Array
 from . import arrayfile
 from .catalog import Entry
+from .fields import sample_name
 from .index import ShardIndex
 from .remote import RemoteFile
 from .shard import Shard, file_version
@@ -104,9 +105,8 @@ class Reader:
         return self._open[number]
 
     def name(self, sample: int) -> str:
-        """ "000123 in train-0004.tar"."""
         shard, position = map(int, self.locate(np.array(sample)))
-        return f"{self.shard(shard).index.key(position)} in {self.shard(shard).shard.name}"
+        return sample_name(self.shard(shard).index.key(position), self.entries[shard].url)
 
     def read(self, shards: Sequence[int], positions: Sequence[int]) -> list[dict[str, Any] | ShardError]:
         """Each sample, or why it cannot be read, from local files and local copies."""
@@ -124,7 +124,7 @@ class Reader:
 
     def read_one(self, shard: int, position: int) -> dict[str, Any] | ShardError:
         """The same for one sample, which is fetched alone if its shard is read by ranges."""
-        if not (self.entries[shard].plain and self.entries[shard].ranges):
+        if not self.entries[shard].by_ranges:
             return self.read([shard], [position])[0]
         try:
             opened = self.shard(shard)

@@ -54,6 +54,10 @@ class Shard:
         return RemoteFile(self.url, self.options)
 
     @property
+    def has_ranges(self) -> bool:
+        return bool(self.remote and self.remote.status.ranges)
+
+    @property
     def identity(self) -> str:
         """The same for this shard from any working folder, and under any signature."""
         return _SIGNING.sub("", self.url) if self.path is None else os.path.abspath(self.path)

@@ -18,9 +18,8 @@ _ABANDONED_SECONDS = 3600
 
 def open_copy(shard: Shard, stamp: object) -> BinaryIO:
     """The copy of this state of the shard, made if need be. It stays readable even if it is then evicted."""
-    folder = cache_home() / "shards"
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{digest(shard.identity, stamp)}.tar"
+    path = _copy_path(shard, stamp)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with locked(path):
         with contextlib.suppress(FileNotFoundError):
             os.utime(path)
@@ -30,12 +29,16 @@ def open_copy(shard: Shard, stamp: object) -> BinaryIO:
             copy.flush()
             os.fsync(copy.fileno())
             file = open(copy.name, "rb")  # noqa: SIM115
-    _evict(folder, keep=path)
+    _evict(path.parent, keep=path)
     return file
 
 
 def discard_copy(shard: Shard, stamp: object) -> None:
-    (cache_home() / "shards" / f"{digest(shard.identity, stamp)}.tar").unlink(missing_ok=True)
+    _copy_path(shard, stamp).unlink(missing_ok=True)
+
+
+def _copy_path(shard: Shard, stamp: object) -> Path:
+    return cache_home() / "shards" / f"{digest(shard.identity, stamp)}.tar"
 
 
 def _evict(folder: Path, keep: Path) -> None:

@@ -31,7 +31,7 @@ class Fetches:
 
 
 def plan_fetches(share: Share, reader: Reader) -> Fetches | None:
-    by_ranges = np.array([entry.plain and entry.ranges for entry in reader.entries])
+    by_ranges = np.array([entry.by_ranges for entry in reader.entries])
     if not by_ranges.any():
         return None
     shards, positions = reader.locate(share.indices)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from ..data.failures import Failures
+from ..data.fields import sample_name
 from ..data.measure import Measure
 from ..data.problem import NOT_THE_SAMPLE, explain
-from ..data.remote import shown
 from ..rules.errors import sample_error
 from ..rules.seeds import generator
 from ..rules.shape import Shape
@@ -32,8 +32,7 @@ class Item(NamedTuple):
 
     @property
     def name(self) -> str:
-        key = f"number {self.origin[-1]}" if self.key is None else self.key
-        return str(key) if self.url is None else f"{key} in {shown(str(self.url))}"
+        return sample_name(f"number {self.origin[-1]}" if self.key is None else self.key, self.url)
 
 
 class HandlerStop(Exception):

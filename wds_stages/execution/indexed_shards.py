@@ -6,7 +6,6 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import webdataset as wds
@@ -30,7 +29,7 @@ from .planning import Planning, Prepared
 from .position import Position
 from .ranks import Ranks
 from .run import CURRENT, Counts, worker_place
-from .stage import Stage
+from .stage import Stage, evaluation_steps
 from .where import Filter, Row
 
 _ONE_BY_ONE = ScheduleRule(MultiScale.of([Step(Shape(), 1)], Step(Shape(), 1)))
@@ -79,8 +78,7 @@ class IndexedShards(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
     ) -> None:
         function("handler", handler)
         self.seed, self.shuffled, self.ranks = whole("seed", seed, 0), bool(shuffle), Ranks(rank, world_size)
-        folder = None if index_dir is None else Path(index_dir).expanduser().absolute()
-        store = IndexStore(folder, dict(storage_options or {}))
+        store = IndexStore.at(index_dir, storage_options)
         self.corpus = Corpus(expand(urls, store.options), store, handler)
         super().__init__(self.corpus)
         self.filters: tuple[Filter, ...] = ()
@@ -120,7 +118,7 @@ class IndexedShards(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
     def evaluation(self) -> IndexedShards:
         """A copy that is not shuffled and drops nothing."""
         result: IndexedShards = copy.copy(self)
-        result.pipeline = [step.evaluation() if isinstance(step, Stage) else step for step in self.pipeline]
+        result.pipeline = evaluation_steps(self.pipeline)
         result.shuffled = False
         result._replan()
         return result
@@ -153,15 +151,18 @@ class IndexedShards(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
         return "repeat" if self.repetitions != 1 else next(odd, None)
 
     def __len__(self) -> int:
-        return self.length_of(self.prepare(Position(self.epoch)) if not self.count_changer else None)
+        self.require_length()
+        return self.length_of(self.prepare(Position(self.epoch)))
 
     def __bool__(self) -> bool:
         return True
 
-    def length_of(self, prepared: Prepared | None) -> int:
-        """The epoch's steps on this rank, done and to come."""
-        if prepared is None or self.count_changer:
+    def require_length(self) -> None:
+        if self.count_changer:
             raise TypeError(f"the length is unknown, since the step {self.count_changer} can change the count")
+
+    def length_of(self, prepared: Prepared) -> int:
+        """The epoch's steps on this rank, done and to come."""
         if self.batching is None and prepared.share is not None:
             return prepared.done + int(prepared.share.real.sum())
         return prepared.done + prepared.remaining
@@ -198,8 +199,7 @@ class IndexedShards(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
             at = self.pipeline.index(stage)
             before, after = self.pipeline[1:at], self.pipeline[at + 1 :]
             finisher = replace(stage, handler=self.planning.handler).finisher(counts)
-            scheduled = isinstance(stage.rule, ScheduleRule)
-            first = (prepared.position.first_step or 0) + prepared.done if scheduled else None
+            first = prepared.global_step if isinstance(stage.rule, ScheduleRule) else None
             items = iter(PlannedBatches(source, before, stage.rule, finisher, first, alone=world_size == 1))
         for step in after:
             items = self.invoke(step, items)

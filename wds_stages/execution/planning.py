@@ -47,6 +47,11 @@ class Prepared:
     fetches: Fetches | None
     folder: Path
 
+    @property
+    def global_step(self) -> int:
+        """Of the share's first batch."""
+        return (self.position.first_step or 0) + self.done
+
 
 class Planning:
     def __init__(

@@ -37,6 +37,11 @@ class Position:
     def steps(self) -> int:
         return sum(leg.steps for leg in self.legs)
 
+    @property
+    def global_step(self) -> int:
+        """Of a streamed loader's next batch. A planned one's is in `Prepared`."""
+        return (self.first_step or 0) + self.steps
+
     def after(self, steps: int) -> Position:
         last = self.legs[-1]
         return replace(self, legs=(*self.legs[:-1], replace(last, steps=last.steps + steps)))

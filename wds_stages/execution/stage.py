@@ -74,6 +74,11 @@ class Stage:
         return replace(self, rule=replace(rule, remainder="partial") if rule.remainder == "drop" else rule)
 
 
+def evaluation_steps(pipeline: Iterable[Any]) -> list[Any]:
+    """A pipeline's steps, with each stage in its form for evaluation."""
+    return [step.evaluation() if isinstance(step, Stage) else step for step in pipeline]
+
+
 def bucket_batched(
     buckets: Buckets,
     *,

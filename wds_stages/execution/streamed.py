@@ -6,11 +6,12 @@ import contextlib
 import itertools
 import logging
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..data.failures import Failures
+from ..data.fields import key_and_url
 from ..data.measure import Measure
 from ..data.problem import NOT_THE_SAMPLE, Problem, explain
 from ..rules.rule import BucketRule, ScheduleRule
@@ -42,7 +43,7 @@ class Batches:
 
 def _items(samples: Iterable[Any], run: Run) -> Iterator[Item]:
     for sample in samples:
-        key, url = (sample.get("__key__"), sample.get("__url__")) if isinstance(sample, Mapping) else (None, None)
+        key, url = key_and_url(sample)
         run.arrived += 1
         yield Item(sample, key, url, (run.epoch, str(url), str(key), run.arrived - 1))
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .aspect_fit import cropped_share
+from .cost import product_cost
 from .epoch_length import streamed_length
 from .length import LengthBuckets
 from .order import ranges
@@ -119,7 +120,7 @@ def make_report(population: Population, stage: HasRule, world_size: int, num_wor
 
 
 def _cost(rule: Rule, shape: Shape) -> float:
-    return rule.capacity.cost_of(shape) if isinstance(rule, BucketRule) else float(np.prod(shape))
+    return rule.capacity.cost_of(shape) if isinstance(rule, BucketRule) else float(product_cost(shape))
 
 
 def _longest(plan: EpochPlan, rule: BucketRule, buckets: LengthBuckets) -> tuple[Array, Array]:

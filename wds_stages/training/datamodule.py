@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..execution.indexed_shards import IndexedShards
 from ..execution.ranks import Ranks
-from ..execution.stage import Stage
+from ..execution.stage import evaluation_steps
 from ..rules.checks import positive, whole
 from .even_steps import even_steps
 from .loader import WebLoader
@@ -169,7 +169,7 @@ def _for_evaluation(dataset: Any) -> Any:
         return dataset.evaluation()
     if isinstance(dataset, wds.DataPipeline) and not isinstance(dataset, wds.WebLoader):
         dataset = copy.copy(dataset)
-        dataset.pipeline = [step.evaluation() if isinstance(step, Stage) else step for step in dataset.pipeline]
+        dataset.pipeline = evaluation_steps(dataset.pipeline)
     return dataset
 
 

@@ -34,7 +34,7 @@ class Feed(IterableDataset[Parcel]):
 
     def __iter__(self) -> Iterator[Parcel]:
         position = Position.parse(self._orders.read())
-        run = Run(position.epoch, (position.first_step or 0) + position.steps, endless=self._steps is not None)
+        run = Run(position.epoch, position.global_step, endless=self._steps is not None)
         if self._planned:
             batches = self.dataset.iterate(self.dataset.prepare(position, self._steps), run.counts)
         else:

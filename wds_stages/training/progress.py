@@ -109,7 +109,8 @@ class PlannedProgress(Progress):
         return replace(position, epoch=settled.epoch)
 
     def length(self) -> int:
-        return self._dataset.length_of(None if self._dataset.count_changer else self._prepared(self.start))
+        self._dataset.require_length()
+        return self._dataset.length_of(self._prepared(self.start))
 
     def batches(self, loader: Any) -> Iterator[Any]:
         start, dataset = self.start, self._dataset
@@ -140,13 +141,13 @@ class PlannedProgress(Progress):
         self.taken = taken
         if last:
             now = prepared.position
-            first = (now.first_step or 0) + prepared.done + prepared.remaining
+            first = prepared.global_step + prepared.remaining
             legs = now.after(prepared.remaining).legs if self._continuous else ()
             scheduled = self._dataset.batching and isinstance(self._dataset.planning.rule, ScheduleRule)
             self.move_to(Position(now.epoch + 1, first if scheduled else None, legs))
 
     def _prepared(self, position: Position) -> Prepared:
-        key = position.legs, position.epoch, position.first_step, self._dataset.ranks.get()
+        key = position, self._dataset.ranks.get()
         if self._held is None or self._held[0] != key:
             self._held = key, self._dataset.prepare(position, self.steps)
         return self._held[1]
@@ -165,7 +166,7 @@ class StreamedProgress(Progress):
         return vars(self) | {"_stream": None}
 
     def beginning_of(self, epoch: int) -> Position:
-        unknown = self._step(self.here()) if epoch else 0
+        unknown = self.here().global_step if epoch else 0
         return Position(epoch, epoch * self.steps if self.steps else self._first_steps.get(epoch, unknown))
 
     def here(self) -> Position:
@@ -176,7 +177,7 @@ class StreamedProgress(Progress):
 
     def checked(self, position: Position) -> Position:
         if self.steps and position.steps >= self.steps:
-            return Position(position.epoch + 1, self._step(position))
+            return Position(position.epoch + 1, position.global_step)
         return position
 
     def length(self) -> int:
@@ -188,7 +189,7 @@ class StreamedProgress(Progress):
         if self.steps is None and (message := self.warning()):
             warnings.warn(message, stacklevel=2)
         start, self.taken, self.counts = self.start, 0, Counts()
-        first, taken = self._step(start), 0
+        first, taken = start.global_step, 0
         self._first_steps[start.epoch] = start.first_step or 0
         if self._stream is not None and self._stream[1] == first:
             parcels, self._stream = self._stream[0], None
@@ -218,7 +219,3 @@ class StreamedProgress(Progress):
     def _end(self, start: Position, step: int) -> None:
         if self.start is start:
             self.move_to(Position(start.epoch + 1, step))
-
-    @staticmethod
-    def _step(position: Position) -> int:
-        return (position.first_step or 0) + position.steps
