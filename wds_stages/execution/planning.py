@@ -70,7 +70,7 @@ class Planning:
         self._answers: dict[int, bool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "population"}
+        return {name: value for name, value in vars(self).items() if name not in ("population", "data")}
 
     @functools.cached_property
     def population(self) -> Population:
@@ -118,8 +118,9 @@ class Planning:
         meta["position"] = Position.parse(meta["position"])
         return Prepared(**meta, share=_part(Share, arrays), fetches=_part(Fetches, arrays), folder=folder)
 
+    @functools.cached_property
     def data(self) -> dict[str, Any]:
-        """What a saved state must agree with."""
+        """What a saved state must agree with. It takes a pass over the shards and samples, so it is kept."""
         members = self.population.members
         return self.corpus.identity() | {
             "samples in use": len(self.population),
@@ -142,7 +143,7 @@ class Planning:
             "remaining": 0 if plan is None else len(plan) - resumed.start,
             "dropped": plan.dropped if isinstance(plan, EpochPlan) else 0,
             "skipped": self.skipped,
-            "data": self.data(),
+            "data": self.data,
         }
         return meta, arrays
 

@@ -94,7 +94,7 @@ class PlannedProgress(Progress):
         return self._prepared(self.start).position.after(self.taken) if self.taken else self.start
 
     def data(self) -> dict[str, Any]:
-        return {"source": "planned", **self._dataset.planning.data()}
+        return {"source": "planned", **self._dataset.planning.data}
 
     def checked(self, position: Position) -> Position:
         if not position.steps:
