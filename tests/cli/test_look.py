@@ -12,7 +12,8 @@ import wds_stages as ws
 from tests.helpers import BUCKETS, image_samples, image_stage, shared, write_samples
 from wds_stages.cli.main import main
 from wds_stages.cli.sizes_csv import read_sizes
-from wds_stages.data import index_store, resize
+from wds_stages.data import index_store
+from wds_stages.data.image_decode import Picture
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def test_index_builds_what_a_run_needs_and_reports_damage(tmp_path, capsys, monk
 def test_the_report_is_what_a_run_then_does(plan, shards, tmp_path, monkeypatch):
     BUCKETS.save(tmp_path / "b.json")
     with monkeypatch.context() as patch:
-        patch.setattr(resize, "Pixels", None)
+        patch.setattr(Picture, "__init__", lambda *_: pytest.fail("the dry run decoded a picture"))
         report = plan(
             *shards, "--buckets", tmp_path / "b.json", "--batch-size=4", "--ranks=3", "--workers=2", "--remainder=pad"
         )
