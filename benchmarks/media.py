@@ -9,8 +9,8 @@ import soundfile
 from PIL import Image
 
 import wds_stages as ws
-from wds_stages.data.fields import EXTENSIONS
-from wds_stages.data.probe import probe
+from wds_stages.media.fields import EXTENSIONS
+from wds_stages.media.probe import probe
 
 from . import by_hand, inputs
 from .measure import race, show

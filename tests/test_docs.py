@@ -14,10 +14,10 @@ import torch
 
 import wds_stages as ws
 from examples.drawings import drawings
-from tests.data.test_media import clip, sound
 from tests.helpers import ROOT, finish, free_port, kill, start, torchrun_arguments
+from tests.media.test_media import clip, sound
 from wds_stages.cli.main import main
-from wds_stages.data.limits import DEFAULTS
+from wds_stages.core.limits import DEFAULTS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -1,34 +1,38 @@
 """Bucketed, multi-scale and multigrid batches, with exact epochs, from webdataset tar shards."""
 
-from .data.audio import load_audio
-from .data.collate import dict_collate
-from .data.fit_image import fit_image
-from .data.fit_video import fit_video
-from .data.limits import set_limits
-from .data.pad import dict_collate_and_pad
-from .data.tar_samples import tar_samples
-from .data.writer import write_shards
-from .execution.indexed_shards import IndexedShards
+from .core.cost import quadratic_cost
+from .core.errors import SampleError, ShardError
+from .core.limits import set_limits
+from .core.shape import Shape, Sizes
+from .core.step import Step
+from .execution.planned.indexed_shards import IndexedShards
 from .execution.ranks import epoch_length, split_by_rank
 from .execution.stage import bucket_batched, multigrid_batched, multiscale_batched
-from .rules.aspect import AspectBuckets
-from .rules.buckets import Buckets
-from .rules.cost import quadratic_cost
-from .rules.errors import SampleError, ShardError
-from .rules.length import LengthBuckets
-from .rules.multigrid import Multigrid
-from .rules.multiscale import MultiScale
+from .media.audio.load import load_audio
+from .media.collate import dict_collate
+from .media.image.fit import fit_image
+from .media.pad import dict_collate_and_pad
+from .media.video.fit import fit_video
+from .rules.buckets.aspect import AspectBuckets
+from .rules.buckets.assign import Buckets
+from .rules.buckets.length import LengthBuckets
+from .rules.buckets.saved import load_buckets
+from .rules.buckets.video import VideoBuckets
+from .rules.pickled import keep_released_names
 from .rules.planner import plan_epoch
-from .rules.saved import load_buckets
-from .rules.schedule import Schedule, Step
-from .rules.shape import Shape, Sizes
-from .rules.video import VideoBuckets
+from .rules.schedules.multigrid import Multigrid
+from .rules.schedules.multiscale import MultiScale
+from .rules.schedules.schedule import Schedule
+from .storage.tar_samples import tar_samples
 from .training.contact_sheet import contact_sheet
 from .training.datamodule import DataModule
 from .training.dry_run import plan_report
 from .training.loader import WebLoader
 from .training.sampler import PlannedBatchSampler
 from .training.weights import loss_weight, scaled_lr
+from .writer.shards import write_shards
+
+keep_released_names()
 
 __all__ = [
     "AspectBuckets",

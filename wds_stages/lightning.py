@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .data.extras import need
+from .core.extras import need
 from .training.datamodule import DataModule
 from .training.progress import PlannedProgress
 

@@ -8,8 +8,9 @@ import webdataset as wds
 
 import wds_stages as ws
 from tests.helpers import BUCKETS, encode, noise
+from wds_stages.catalog import index_store
 from wds_stages.cli.main import main
-from wds_stages.data import folder, index_store
+from wds_stages.writer import folder
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ from tests.helpers import (
     summary,
     write_samples,
 )
-from wds_stages.execution import planning
-from wds_stages.execution.position import Position
+from wds_stages.execution.planned import planning
+from wds_stages.execution.planned.position import Position
 
 
 def on_ranks(urls, ranks, stage):

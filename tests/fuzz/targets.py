@@ -14,16 +14,16 @@ import numpy as np
 
 import wds_stages as ws
 from tests.helpers import ROOT, encode, noise, npy, tar_bytes, write_samples
-from wds_stages.data import arrayfile
-from wds_stages.data.arrays import npy_shape
-from wds_stages.data.audio import _wav_duration
-from wds_stages.data.columns import SizeColumn
-from wds_stages.data.image_header import read_header
-from wds_stages.data.index import ShardIndex, scan
-from wds_stages.data.measure import Measure
-from wds_stages.data.problem import Problem
-from wds_stages.data.tar import walk
-from wds_stages.data.video_header import _mp4_turned
+from wds_stages.catalog.columns import SizeColumn
+from wds_stages.catalog.index import ShardIndex, scan
+from wds_stages.core.problem import Problem
+from wds_stages.media.arrays import npy_shape
+from wds_stages.media.audio.load import _wav_duration
+from wds_stages.media.image.header import read_header
+from wds_stages.media.measure import Measure
+from wds_stages.media.video.header import _mp4_turned
+from wds_stages.storage import arrayfile
+from wds_stages.storage.tar import walk
 
 FORMATS = ROOT / "tests/formats"
 

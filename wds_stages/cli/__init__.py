@@ -1,1 +1,1 @@
-"""Layer 1: the command line."""
+"""The command line."""

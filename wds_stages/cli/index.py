@@ -6,10 +6,10 @@ import argparse
 import sys
 from dataclasses import replace
 
-from ..data.catalog import index_shards
-from ..data.columns import DEFAULT_COLUMNS, Column, JsonField
-from ..data.index_store import IndexStore
-from ..data.urls import expand
+from ..catalog.columns import DEFAULT_COLUMNS, Column, JsonField
+from ..catalog.index_store import IndexStore
+from ..catalog.indexing import index_shards
+from ..storage.urls import expand
 from .options import add_shard_arguments, size_spec
 
 

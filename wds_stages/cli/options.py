@@ -9,16 +9,16 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ..execution.indexed_shards import IndexedShards
+from ..core.cost import quadratic_cost
+from ..core.errors import SKIP_HINT
+from ..core.shape import Sizes
+from ..execution.planned.indexed_shards import IndexedShards
 from ..execution.stage import Stage, bucket_batched
-from ..rules.aspect import AspectBuckets
-from ..rules.cost import quadratic_cost
-from ..rules.errors import SKIP_HINT
-from ..rules.length import LengthBuckets
+from ..rules.buckets.aspect import AspectBuckets
+from ..rules.buckets.length import LengthBuckets
+from ..rules.buckets.saved import load_buckets
+from ..rules.buckets.video import VideoBuckets
 from ..rules.rule import REMAINDERS
-from ..rules.saved import load_buckets
-from ..rules.shape import Sizes
-from ..rules.video import VideoBuckets
 
 _BUCKETS = (
     "aspect (see --area), sdxl, fit:COUNT, length, length:EDGE,EDGE,..., video, video:PRESET, HxW,HxW,... "

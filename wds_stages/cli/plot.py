@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data.extras import need
+from ..core.extras import need
+from ..core.shape import Sizes
 from ..rules.report import Report
-from ..rules.shape import Sizes
 
 _MOST_POINTS = 20_000
 _DATA, _BUCKETS = "#4477aa", "#cc3311"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import itertools
 
-from ..data.fit_video import fit_video
-from ..data.placement import CROPS
-from ..rules.buckets import measures
-from ..rules.checks import whole
+from ..core.checks import whole
+from ..media.image.placement import CROPS
+from ..media.video.fit import fit_video
+from ..rules.buckets.assign import measures
 from ..training.contact_sheet import contact_sheet
 from .options import add_shard_arguments, add_stage_arguments, make_buckets, make_stage, open_shards, size_spec
 

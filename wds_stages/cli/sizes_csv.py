@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ..data.text import decode_text
-from ..rules.shape import Array, Sizes
+from ..core.shape import Array, Sizes
+from ..storage.text import decode_text
 
 # Each column's names, the preferred first.
 _NAMES = {

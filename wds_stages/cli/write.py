@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
-from ..data.writer import write_shards
+from ..writer.shards import write_shards
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

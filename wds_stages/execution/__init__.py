@@ -1,1 +1,1 @@
-"""Layer 2: the stages, and the two ways of running them."""
+"""Runs a rule over samples."""

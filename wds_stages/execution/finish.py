@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from ..data.failures import Failures
-from ..data.fields import sample_name
-from ..data.measure import Measure
-from ..data.problem import NOT_THE_SAMPLE, explain
-from ..rules.errors import sample_error
-from ..rules.seeds import generator
-from ..rules.shape import Shape
+from ..core.errors import sample_error
+from ..core.failures import Failures
+from ..core.naming import sample_name
+from ..core.problem import NOT_THE_SAMPLE, explain
+from ..core.seeds import generator
+from ..core.shape import Shape
+from ..media.measure import Measure
 from .run import Counts
 
 Transform: TypeAlias = Callable[[Any, Shape, np.random.Generator], Any]

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from ..rules.checks import whole
+from ..core.checks import whole
+from ..core.shape import Shape, Sizes
 from ..rules.epoch_length import EpochLength, streamed_length
 from ..rules.rule import HasRule
-from ..rules.shape import Shape, Sizes
 
 T = TypeVar("T")
 

@@ -9,18 +9,18 @@ from typing import Any
 
 from webdataset import reraise_exception
 
-from ..data.collate import dict_collate
-from ..data.failures import Failures
-from ..data.measure import Measure, SizeSpec
-from ..rules.buckets import Buckets, measures
-from ..rules.checks import function, whole
-from ..rules.cost import Capacity, Cost
-from ..rules.errors import Handler
+from ..core.checks import function, whole
+from ..core.cost import Capacity, Cost
+from ..core.errors import Handler
+from ..core.failures import Failures
+from ..media.collate import dict_collate
+from ..media.measure import Measure, SizeSpec
+from ..rules.buckets.assign import Buckets, measures
 from ..rules.rule import BucketRule, Rule, ScheduleRule
-from ..rules.schedule import Schedule
+from ..rules.schedules.schedule import Schedule
 from .finish import Collate, Finisher, Transform
 from .run import CURRENT, Counts, Run
-from .streamed import Batches, stream_buckets, stream_schedule
+from .streamed.runner import Batches, stream_buckets, stream_schedule
 
 
 @dataclass(frozen=True, eq=False)

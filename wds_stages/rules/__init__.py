@@ -1,1 +1,1 @@
-"""Layer 4: sizes, buckets, schedules and the epoch plan. NumPy only."""
+"""Which samples may share a batch."""

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
-from .checks import whole
+from ..core.checks import whole
+from ..core.seeds import generator
+from ..core.shape import Shape, Sizes, as_sizes
 from .pools import make_pools
 from .rule import BucketRule, HasRule, Rule
-from .seeds import generator
-from .shape import Shape, Sizes, as_sizes
 
 
 class EpochLength(NamedTuple):

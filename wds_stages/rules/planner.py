@@ -9,18 +9,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .checks import whole
-from .errors import sample_error
-from .layout import Layout, bucket_layout, evenly
-from .length import LengthBuckets
-from .plan import EpochPlan, deal
+from ..core.checks import whole
+from ..core.errors import sample_error
+from ..core.seeds import generator
+from ..core.shape import Array, Shape, Sizes, as_sizes, describe
+from ..core.step import Step
+from ..plans.epoch import EpochPlan, deal
+from ..plans.layout import Layout, bucket_layout, evenly
+from ..plans.population import Population
+from ..plans.stream import RunPlan
+from .buckets.length import LengthBuckets
 from .pools import Pools, make_pools
-from .population import Population
 from .rule import BucketRule, HasRule, ScheduleRule, rule_of
-from .run_plan import RunPlan
-from .schedule import Step
-from .seeds import generator
-from .shape import Array, Shape, Sizes, as_sizes, describe
 
 Plan: TypeAlias = EpochPlan | RunPlan
 # Is told a sample and why it fits no batch; answers as a handler does.

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .buckets import assign_all, measures
-from .cost import Capacity
-from .length import LengthBuckets
+from ..core.cost import Capacity
+from ..core.shape import Array, Shape, Sizes
+from .buckets.assign import assign_all, measures
+from .buckets.length import LengthBuckets
 from .rule import BucketRule
-from .shape import Array, Shape, Sizes
 
 # A band of lengths holds at least this many steps and batches, so that batch-mates change between epochs.
 _BAND_STEPS, _BAND_BATCHES = 2, 16

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from .aspect_fit import cropped_share
-from .cost import product_cost
+from ..core.cost import product_cost
+from ..core.shape import Array, Shape, describe
+from ..plans.epoch import EpochPlan
+from ..plans.order import ranges
+from ..plans.population import Population
+from .buckets.aspect_fit import cropped_share
+from .buckets.length import LengthBuckets
 from .epoch_length import streamed_length
-from .length import LengthBuckets
-from .order import ranges
-from .plan import EpochPlan
 from .planner import REPEAT_WARNING, plan_buckets, plan_schedule
-from .population import Population
 from .rule import BucketRule, HasRule, Rule, rule_of
-from .shape import Array, Shape, describe
 
 _ROWS_SHOWN = 48
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
-from .buckets import Buckets, measures
-from .checks import one_of, whole
-from .cost import Capacity
-from .errors import Handler
-from .length import LengthBuckets
-from .schedule import Schedule, Step
-from .shape import Shape, as_shape
+from ..core.checks import one_of, whole
+from ..core.cost import Capacity
+from ..core.errors import Handler
+from ..core.shape import Shape, as_shape
+from ..core.step import Step
+from .buckets.assign import Buckets, measures
+from .buckets.length import LengthBuckets
+from .schedules.schedule import Schedule
 
 REMAINDERS = ("partial", "pad", "drop")
 

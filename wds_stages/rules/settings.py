@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from .checks import MOST_IN_BATCH, whole
-from .cost import Capacity
-from .multigrid import Multigrid
-from .multiscale import MultiScale
+from ..core.checks import MOST_IN_BATCH, whole
+from ..core.cost import Capacity
+from ..core.shape import as_shape
+from ..core.step import Step
+from .buckets.saved import Saveable
 from .rule import BucketRule, Rule
-from .saved import Saveable
-from .schedule import Step
-from .shape import as_shape
+from .schedules.multigrid import Multigrid
+from .schedules.multiscale import MultiScale
 
 
 def settings_of(rule: Rule) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Layer 1: loaders, samplers and data modules."""
+"""What a training loop holds: the loader, data modules and loss weights."""

@@ -7,8 +7,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from ..data.fit_image import to_pil
-from ..rules.shape import describe
+from ..core.shape import describe
+from ..media.image.fit import to_pil
 
 _MARGIN, _CAPTION, _GAP = 10, 22, 4
 

@@ -12,10 +12,10 @@ import torch
 import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..execution.indexed_shards import IndexedShards
+from ..core.checks import positive, whole
+from ..execution.planned.indexed_shards import IndexedShards
 from ..execution.ranks import Ranks
 from ..execution.stage import evaluation_steps
-from ..rules.checks import positive, whole
 from .even_steps import even_steps
 from .loader import WebLoader
 from .map_style import map_style_loader

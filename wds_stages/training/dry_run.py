@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..execution.indexed_shards import IndexedShards
+from ..core.checks import whole
+from ..core.shape import Shape, Sizes
+from ..execution.planned.indexed_shards import IndexedShards
 from ..execution.stage import Stage
-from ..rules.checks import whole
 from ..rules.planner import population_of
 from ..rules.report import Report, make_report
-from ..rules.shape import Shape, Sizes
 
 
 def plan_report(

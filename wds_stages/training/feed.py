@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset, default_convert, get_worker_info
 
-from ..data.collate import SHARED_BYTES
-from ..execution.mailbox import Mailbox
-from ..execution.position import Position
+from ..execution.planned.mailbox import Mailbox
+from ..execution.planned.position import Position
 from ..execution.run import CURRENT, Counts, Run
+from ..media.collate import SHARED_BYTES
 
 _ORDER_BYTES = 1 << 18
 

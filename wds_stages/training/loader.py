@@ -11,9 +11,9 @@ from typing import Any
 import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset
 
-from ..execution.indexed_shards import IndexedShards, keeps_count
+from ..core.checks import whole
+from ..execution.planned.indexed_shards import IndexedShards, keeps_count
 from ..execution.ranks import RankSplitter, detected_size
-from ..rules.checks import whole
 from .feed import Feed, Packer
 from .progress import PlannedProgress, Progress, StreamedProgress
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from ..data.collate import dict_collate
+from ..media.collate import dict_collate
 
 
 class _UnpaddedSampler(DistributedSampler[int]):

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..execution.agreement import differences
-from ..execution.indexed_shards import IndexedShards
-from ..execution.planning import Prepared
-from ..execution.position import Leg, Position, read_state, write_state
+from ..core.checks import whole
+from ..execution.planned.agreement import differences
+from ..execution.planned.indexed_shards import IndexedShards
+from ..execution.planned.planning import Prepared
+from ..execution.planned.position import Leg, Position, read_state, write_state
 from ..execution.run import Counts
-from ..rules.checks import whole
 from ..rules.rule import ScheduleRule
 from .feed import Parcel
 

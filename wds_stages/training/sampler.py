@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from torch.utils.data import Sampler
 
-from ..execution.agreement import check_agreement
+from ..core.checks import whole
+from ..core.shape import Shape, Sizes
+from ..execution.planned.agreement import check_agreement
 from ..execution.ranks import Ranks
-from ..rules.checks import whole
+from ..plans.share import Share
 from ..rules.planner import plan_population, population_of
 from ..rules.rule import HasRule, rule_of
 from ..rules.settings import settings_of
-from ..rules.shape import Shape, Sizes
-from ..rules.share import Share
 
 
 class PlannedBatchSampler(Sampler[list[tuple[int, Shape, bool]]]):

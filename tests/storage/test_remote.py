@@ -1,0 +1,151 @@
+import gzip
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+import webdataset as wds
+
+import wds_stages as ws
+from tests.helpers import (
+    all_keys,
+    image_samples,
+    image_stage,
+    read_streamed,
+    real_keys,
+    streamed,
+    summary,
+    write_samples,
+)
+from tests.servers import http_server
+from wds_stages.execution.planned import fetches, spool
+from wds_stages.storage import remote
+from wds_stages.storage.shard import Shard
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 0.001)
+
+
+def epoch(urls, workers=0, **options):
+    loader = ws.WebLoader(ws.IndexedShards(urls).compose(image_stage()), num_workers=workers, **options)
+    return [summary(batch) for batch in loader]
+
+
+def served(server, urls):
+    return [f"{server.url}/{Path(url).name}" for url in urls]
+
+
+@pytest.mark.parametrize("ranges", [True, False], ids=["ranges", "no ranges"])
+@pytest.mark.parametrize("faults", [[None], ["503", None, "cut", None, "hang up", None, None]], ids=["sound", "flaky"])
+def test_http_gives_what_the_files_give(tmp_path, monkeypatch, ranges, faults):
+    monkeypatch.setattr(remote, "_BLOCK", 20_000)
+    monkeypatch.setattr(remote, "ATTEMPTS", 25)
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 1e-6)
+    urls = write_samples(tmp_path, image_samples(40), 3)
+    with http_server(tmp_path, ranges) as server:
+        server.fault = lambda number: faults[number % len(faults)]
+        assert epoch(served(server, urls), 2) == epoch(urls)
+        assert [s["jpg"] for s in read_streamed(served(server, urls))] == [s["jpg"] for s in read_streamed(urls)]
+
+
+def test_a_query_tells_shards_apart_unless_it_is_a_signature():
+    def identity(query):
+        return Shard(f"https://localhost/get?{query}", {}).identity
+
+    assert (
+        identity("id=1&X-Amz-Signature=a") == identity("id=1&X-Amz-Signature=b") != identity("id=2&X-Amz-Signature=a")
+    )
+
+
+def test_a_compressed_shard_over_http(tmp_path):
+    (url,) = write_samples(tmp_path, image_samples(9))
+    (tmp_path / "s.tgz").write_bytes(gzip.compress(Path(url).read_bytes()))
+    with http_server(tmp_path) as server:
+        assert epoch(f"{server.url}/s.tgz") == epoch(url)
+
+
+def test_failures_name_the_shard_and_hide_its_signature(tmp_path):
+    urls = write_samples(tmp_path, image_samples(9))
+    with http_server(tmp_path) as server:
+        with pytest.raises(ws.ShardError, match=r"gone\.tar cannot be opened") as caught:
+            epoch(f"{server.url}/gone.tar?signature=secret")
+        assert "secret" not in str(caught.value)
+        dataset = ws.IndexedShards(served(server, urls)).compose(image_stage())
+        assert len(dataset) > 0
+        server.fault = lambda number: "503"
+        for failing in (dataset, read_streamed(served(server, urls))):
+            with pytest.raises(ws.ShardError, match=r"part-000\.tar could not be read in 7 attempts.*503"):
+                list(failing)
+
+
+def test_a_remote_shard_replaced_mid_run_is_an_error_and_the_next_start_mends_it(tmp_path):
+    urls = write_samples(tmp_path, image_samples(20))
+    with http_server(tmp_path) as server:
+        dataset = ws.IndexedShards(served(server, urls)).compose(image_stage())
+        assert len(dataset) > 0
+        write_samples(tmp_path, image_samples(25)[::-1])
+        with pytest.raises(ws.ShardError, match=r"part-000\.tar changed"):
+            list(dataset)
+        assert epoch(served(server, urls)) == epoch(urls)
+
+
+@pytest.fixture
+def padded(tmp_path):
+    """2,000 samples of 10 KB in 4 indexed shards."""
+    samples = [{"jpg": sample["jpg"].ljust(10_000, b"\0")} for sample in image_samples(50)] * 40
+    urls = write_samples(tmp_path, samples, 4)
+    ws.IndexedShards(urls).compose(image_stage()).sizes()
+    return urls
+
+
+def test_ranks_and_workers_fetch_little_more_than_the_data_in_few_requests(padded, tmp_path):
+    stage, seen = ws.bucket_batched(image_stage().rule.buckets, batch_size=8), []
+    with http_server(tmp_path) as server:
+        for rank in range(2):
+            shards = ws.IndexedShards(served(server, padded), rank=rank, world_size=2)
+            seen += real_keys(ws.WebLoader(shards.compose(stage), num_workers=3))
+    assert sorted(seen) == all_keys(2000)
+    assert sum(server.sent) < 1.3 * sum(map(os.path.getsize, padded))
+    assert len(server.sent) < 2000 / 20
+
+
+def test_a_resumed_epoch_does_not_fetch_what_it_skips(padded, tmp_path):
+    stage = ws.bucket_batched(image_stage().rule.buckets, batch_size=8)
+    local = ws.WebLoader(ws.IndexedShards(padded).compose(stage))
+    rest = iter(local)
+    list(itertools.islice(rest, len(local) - 2))
+    with http_server(tmp_path) as server:
+        loader = ws.WebLoader(ws.IndexedShards(served(server, padded)).compose(stage))
+        loader.load_state_dict(local.state_dict())
+        server.sent.clear()
+        assert real_keys(loader) == real_keys(rest)
+    assert sum(server.sent) < 400_000
+
+
+def test_fetched_ranges_wait_on_disk_within_a_bound(padded, tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_READ_AHEAD", 500_000)
+    monkeypatch.setattr(fetches, "_SPAN", 2_000_000)
+    with http_server(tmp_path) as server:
+        shards = ws.IndexedShards(served(server, padded))
+        held = []
+        for _ in shards.compose(ws.bucket_batched(image_stage().rule.buckets, batch_size=8)):
+            held.append(sum(path.stat().st_size for path in shards.corpus.scratch.folder().rglob("range-*")))
+    assert 0 < max(held) < sum(map(os.path.getsize, padded)) / 2
+
+
+@pytest.mark.xdist_group("s3")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_s3_planned_and_streamed(s3, shards, method):
+    for url in shards:
+        s3.put(url, f"data/{method}/{Path(url).name}")
+    pattern = f"s3://data/{method}/part-{{000..005}}.tar"
+    assert epoch(pattern, 2, multiprocessing_context=method) == epoch(shards)
+    assert epoch(f"s3://data/{method}") == epoch(f"s3://data/{method}/*.tar") == epoch(shards)
+    ours = wds.DataPipeline(wds.SimpleShardList(pattern), wds.split_by_worker, ws.tar_samples())
+    for source in (ours, streamed(pattern)):
+        loader = ws.WebLoader(source.compose(image_stage()), num_workers=1, multiprocessing_context=method)
+        assert sorted(real_keys(loader)) == all_keys(86)
+    with pytest.raises(ws.ShardError, match=r"s3://data/none\.tar cannot be opened"):
+        epoch("s3://data/none.tar")

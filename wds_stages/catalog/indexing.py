@@ -1,0 +1,134 @@
+"""The indexes of a set of shards, built in parallel and shared with other ranks."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from ..core.errors import ShardError
+from ..storage.remote import CONNECTIONS
+from ..storage.shard import Shard
+from ..storage.urls import local_path
+from .columns import Column, read_column
+from .index_store import IndexStore
+
+_MOST_PROCESSES = 16
+# Less than this is indexed before a pool of processes would have started.
+_PARALLEL_BYTES = 32 << 20
+
+
+class Entry(NamedTuple):
+    """What a reader needs to know of one indexed shard."""
+
+    url: str
+    samples: int
+    index_path: Path
+    stamp: dict[str, Any]
+    content: str
+    plain: bool  # not compressed
+    by_ranges: bool  # plain, and on a server that sends parts of it
+
+
+@dataclass
+class Indexed:
+    """A shard's entry (None if it cannot be read at all), its columns, and what is wrong with it."""
+
+    entry: Entry | None
+    columns: list[Any]
+    errors: list[ShardError]
+
+
+def index_shards(
+    urls: Sequence[str], store: IndexStore, columns: Sequence[Column], *, workers: int | None = None, read: bool = True
+) -> list[Indexed]:
+    """Loads each shard's index, and builds what is missing. Without `read`, the columns stay on disk."""
+    local = all(local_path(url) is not None for url in urls)
+    visit = partial(_visit, store=store, columns=columns, read=read)
+    found = list(_map(partial(visit, build=False), urls, 1 if local else CONNECTIONS, fork=False))
+    missing = [at for at, indexed in enumerate(found) if indexed is None]
+    if missing:
+        if workers is None and local:
+            small = sum(os.path.getsize(str(local_path(urls[at]))) for at in missing) < _PARALLEL_BYTES
+            workers = 1 if small else min(_MOST_PROCESSES, os.cpu_count() or 1)
+        with tqdm(total=len(missing), desc="indexing", unit="shard", delay=1) as progress:
+            # Ranks that start together first pass over the shards that another is at, then wait for those.
+            for wait in (False, True):
+                todo = [at for at in missing if found[at] is None]
+                built = _map(partial(visit, wait=wait), [urls[at] for at in todo], workers or CONNECTIONS, local)
+                for at, indexed in zip(todo, built):
+                    found[at] = indexed
+                    progress.update(indexed is not None)
+    return [indexed for indexed in found if indexed is not None]
+
+
+def _visit(
+    url: str, *, store: IndexStore, columns: Sequence[Column], read: bool, build: bool = True, wait: bool = True
+) -> Indexed | None:
+    shard = Shard(url, store.options)
+    try:
+        stamp = shard.stamp()
+        found = store.build(shard, stamp, columns, wait=wait) if build else store.find(shard, stamp, columns)
+    except ShardError as error:
+        return Indexed(None, [], [error])
+    if found is None:
+        return None
+    path, index = found
+    plain = index.meta["plain"]
+    entry = Entry(url, len(index), path, stamp, index.meta["content"], plain, plain and shard.has_ranges)
+    return Indexed(
+        entry, [read_column(index, c) for c in columns if read], [ShardError(d) for d in index.meta["damage"]]
+    )
+
+
+_forked_job: Callable[[str], Indexed | None]
+
+
+def _adopt(job: Callable[[str], Indexed | None]) -> None:
+    global _forked_job
+    _forked_job = job
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes the interrupt, and lets us finish a shard
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    """A pool's processes would otherwise outlive a killed parent."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _run_adopted(url: str) -> Indexed | None:
+    return _forked_job(url)
+
+
+def _map(job: Callable[[str], Indexed | None], urls: Sequence[str], workers: int, fork: bool) -> Iterator[Any]:
+    workers = min(workers, len(urls))
+    if workers < 2:
+        yield from map(job, urls)
+        return
+    pool: Executor
+    # Forking needs no `if __name__ == "__main__"` in the user's script, and no size function that pickles.
+    if fork and sys.platform == "linux" and not multiprocessing.current_process().daemon:
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (job,))
+        job = _run_adopted
+    else:
+        pool = ThreadPoolExecutor(workers)
+    try:
+        yield from pool.map(job, urls)
+    except BrokenProcessPool:
+        raise RuntimeError("a process was killed while indexing shards; check free memory, and run again") from None
+    finally:
+        pool.shutdown(cancel_futures=True)

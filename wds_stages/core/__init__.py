@@ -1,0 +1,1 @@
+"""Shapes, cost, seeds, errors, checks and limits: what every other layer may use."""

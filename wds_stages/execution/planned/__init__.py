@@ -1,0 +1,1 @@
+"""Runs a rule over a source that is known ahead."""

@@ -1,0 +1,211 @@
+"""Where streamed samples wait for their batch."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from ...core.problem import Problem
+from ...core.shape import Shape
+from ...rules.buckets.assign import assign_one, no_bucket
+from ...rules.buckets.length import LengthBuckets
+from ...rules.rule import BucketRule
+from ..finish import Item
+
+# A sample waits at most this many arrivals, or this many of its own batches, whichever is more; and never
+# while more than this many buffers' worth of bytes go by.
+_WAIT_SAMPLES, _WAIT_BATCHES, _WAIT_BUFFERS = 10_000, 100, 16
+# Lengths are sorted within this many batches' worth of samples. More would save next to no padding.
+_SORTED_BATCHES = 200
+_OVERHEAD_BYTES = 100
+
+
+class Waiting(NamedTuple):
+    length: float
+    number: int  # in order of arrival
+    item: Item
+    weight: int
+    flowed: int  # the bytes that arrived before it
+    capacity: int  # of a batch in which this is the longest
+
+
+class Ready(NamedTuple):
+    """A batch that leaves the buffer. `capacity` is above its count when it is short."""
+
+    items: list[Item]
+    shape: Shape
+    capacity: int
+    unseen: bool = False  # no earlier batch came from its bucket
+
+
+def weigh(value: Any) -> int:
+    """About how much memory a sample holds."""
+    if isinstance(value, (bytes, str)):
+        return len(value) + _OVERHEAD_BYTES
+    if isinstance(value, Mapping):
+        return sum(map(weigh, value.values())) + _OVERHEAD_BYTES
+    if isinstance(value, (list, tuple)):
+        return 36 * len(value) if value and isinstance(value[0], (int, float)) else sum(map(weigh, value))
+    if isinstance(value, Image.Image):
+        return 4 * value.width * value.height
+    return int(getattr(value, "nbytes", 0) or sys.getsizeof(value)) + _OVERHEAD_BYTES
+
+
+class Buffer:
+    """`add` each sample and take what is `due`; `flush` at the end. It never discards a sample."""
+
+    def __init__(self, rule: BucketRule, most_bytes: int, rng: np.random.Generator) -> None:
+        self.buckets, self.capacity = rule.buckets, rule.capacity
+        self.most_bytes, self.rng = most_bytes, rng
+        self.bytes = self.arrived = self.flowed = 0
+
+    def add(self, item: Item, size: Shape) -> None:
+        raise NotImplementedError
+
+    def due(self) -> Iterator[Ready]:
+        raise NotImplementedError
+
+    def flush(self) -> Iterator[Ready]:
+        raise NotImplementedError
+
+    def _admit(self, item: Item, shape: Shape, capacity: int) -> Waiting:
+        if not capacity:
+            raise Problem(self.capacity.over_budget(shape))
+        waiting = Waiting(shape.length, self.arrived, item, weigh(item.sample), self.flowed, capacity)
+        self.arrived += 1
+        self.bytes += waiting.weight
+        self.flowed += waiting.weight
+        return waiting
+
+    def _release(self, batch: list[Waiting], like: Shape) -> Ready:
+        self.bytes -= sum(waiting.weight for waiting in batch)
+        shape = like._replace(length=max(waiting.length for waiting in batch))
+        return Ready([waiting.item for waiting in batch], shape, min(waiting.capacity for waiting in batch))
+
+
+class Queues(Buffer):
+    """One queue a bucket."""
+
+    def __init__(self, rule: BucketRule, most_bytes: int, rng: np.random.Generator) -> None:
+        super().__init__(rule, most_bytes, rng)
+        self._queues: dict[Shape, list[Waiting]] = {}
+        self._room: dict[Shape, int] = {}  # the size of a full batch of what each queue holds
+        self._counts: dict[Shape, int] = {}
+        self._served: set[Shape] = set()
+        self._latest = Shape()
+        self._deadline = 0  # no sample has waited through too many bytes until `flowed` passes this
+
+    def add(self, item: Item, size: Shape) -> None:
+        if isinstance(self.buckets, LengthBuckets):
+            bucket = Shape(length=self.buckets.label(size.length))
+            shape, count = self.buckets.padded(size.length), self.buckets.count(size.length, self.capacity)
+        else:
+            try:
+                bucket = shape = assign_one(self.buckets, size, self.rng)
+            except ValueError as error:
+                raise Problem(no_bucket(error)) from error
+            count = self._counts.get(shape) or self._counts.setdefault(shape, self.capacity.count(shape))
+        waiting = self._admit(item, shape, count)
+        self._queues.setdefault(bucket, []).append(waiting)
+        self._room[bucket] = min(count, self._room.get(bucket, count))
+        self._latest = bucket
+
+    def due(self) -> Iterator[Ready]:
+        while self._latest in self._queues and len(self._queues[self._latest]) >= self._room[self._latest]:
+            yield self._take(self._latest)
+        while self.bytes > self.most_bytes:
+            yield self._take(max(self._queues, key=lambda bucket: len(self._queues[bucket]) / self._room[bucket]))
+        if self.arrived % 64 == 0 or self.flowed > self._deadline:
+            yield from self._overdue()
+
+    def flush(self) -> Iterator[Ready]:
+        while self._queues:
+            yield self._take(next(iter(self._queues)))
+
+    def _overdue(self) -> Iterator[Ready]:
+        most_flow = _WAIT_BUFFERS * self.most_bytes
+        for bucket, queue in list(self._queues.items()):
+            oldest, patience = queue[0], max(_WAIT_SAMPLES, _WAIT_BATCHES * self._room[bucket])
+            if self.arrived - oldest.number > patience or self.flowed - oldest.flowed > most_flow:
+                yield self._take(bucket)
+        self._deadline = most_flow + min((queue[0].flowed for queue in self._queues.values()), default=self.flowed)
+
+    def _take(self, bucket: Shape) -> Ready:
+        """The longest run from the front of a queue that fits in a batch."""
+        queue = self._queues.pop(bucket)
+        del self._room[bucket]
+        unseen = bucket not in self._served
+        self._served.add(bucket)
+        rooms = itertools.accumulate((waiting.capacity for waiting in queue), min)
+        count = sum(place < room for place, room in enumerate(rooms))
+        if count == len(queue):
+            return self._release(queue, bucket)._replace(unseen=unseen)
+        # A longer sample has lowered the batch size; those before it make a batch that is full enough.
+        count = self.capacity.rounded(count)
+        self._queues[bucket] = queue[count:]
+        self._room[bucket] = min(waiting.capacity for waiting in queue[count:])
+        return self._release(queue[:count], bucket)._replace(capacity=count)
+
+
+class SortedPool(Buffer):
+    """Lengths with no boundaries: the sample that has waited longest leaves with its nearest neighbours."""
+
+    def __init__(self, rule: BucketRule, most_bytes: int, rng: np.random.Generator) -> None:
+        super().__init__(rule, most_bytes, rng)
+        assert isinstance(rule.buckets, LengthBuckets)
+        self._padded = rule.buckets.padded
+        self._rising: list[Waiting] = []
+        self._arrivals: deque[tuple[float, int]] = deque()
+        self._batches = 0.0
+
+    def add(self, item: Item, size: Shape) -> None:
+        shape = self._padded(size.length)
+        waiting = self._admit(item, shape, self.capacity.count(shape))
+        bisect.insort(self._rising, waiting)
+        self._arrivals.append(waiting[:2])
+        self._batches += 1 / waiting.capacity
+
+    def due(self) -> Iterator[Ready]:
+        while self._rising and (self.bytes > self.most_bytes or self._batches > _SORTED_BATCHES):
+            oldest = self._arrivals.popleft()
+            place = bisect.bisect_left(self._rising, oldest)
+            if place < len(self._rising) and self._rising[place].number == oldest[1]:
+                yield self._take(self._best_stop(place))
+
+    def flush(self) -> Iterator[Ready]:
+        batches = []
+        while self._rising:
+            batches.append(self._take(len(self._rising)))
+        return (batches[at] for at in self.rng.permutation(len(batches)))
+
+    def _best_stop(self, place: int) -> int:
+        """The end of the batch around `place` with the least padding, an empty slot counting as padding."""
+        start = max(0, place + 1 - self._rising[place].capacity)
+        near = self._rising[start : place + self._rising[place].capacity]
+        sums = [0, *itertools.accumulate(waiting.length for waiting in near)]
+
+        def filled(top: int) -> float:
+            low = max(0, top + 1 - near[top].capacity)
+            share = (sums[top + 1] - sums[low]) / (near[top].capacity * near[top].length)
+            return -1 if start + low > place else share + (top + 1 - low == near[top].capacity)
+
+        return start + 1 + max(range(place - start, len(near)), key=filled)
+
+    def _take(self, stop: int) -> Ready:
+        start = max(0, stop - self._rising[stop - 1].capacity)
+        batch = self._rising[start:stop]
+        del self._rising[start:stop]
+        self._batches -= sum(1 / waiting.capacity for waiting in batch)
+        return self._release(batch, Shape())
+
+
+def make_buffer(rule: BucketRule, most_bytes: int, rng: np.random.Generator) -> Buffer:
+    sorts = isinstance(rule.buckets, LengthBuckets) and rule.buckets.boundaries is None
+    return (SortedPool if sorts else Queues)(rule, most_bytes, rng)

@@ -1,0 +1,107 @@
+"""Scales and crops pixels as a Placement says, on torch's vectorised kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...core.shape import Array
+from .placement import Placement, Window
+
+# For each EXIF orientation, what turns stored pixels into shown ones: swap the axes, then flip rows, columns.
+_TURNS = {
+    1: (False, False, False),
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
+}
+# These are what `interpolate(antialias=True)` calls. Unlike it, they take a size and a scale at once, which
+# is how a crop costs no copy, and a reduced JPEG (its size rounded up) is not shifted.
+_KERNELS = {"bicubic": "_upsample_bicubic2d_aa", "bilinear": "_upsample_bilinear2d_aa"}
+_START_CHOICES = 12
+
+
+class Pixels(NamedTuple):
+    """Height × width × channels, as stored. The picture ends at `extent`, which may be inside the last pixel."""
+
+    array: Array
+    extent: tuple[float, float]
+    orientation: int = 1
+    channels: int | None = None  # if not all: RGB is scaled fastest with an unused fourth
+
+
+def stored_windows(place: Placement, orientation: int) -> tuple[Window, Window]:
+    """The rows and columns of the stored pixels that a placement keeps."""
+    swap, flip_rows, flip_columns = _TURNS[orientation]
+    rows = place.rows.mirrored() if flip_rows else place.rows
+    columns = place.columns.mirrored() if flip_columns != place.flip else place.columns
+    return (columns, rows) if swap else (rows, columns)
+
+
+def as_shown(picture: torch.Tensor, place: Placement, orientation: int, fill: float = 0) -> torch.Tensor:
+    """Turns, flips and pads the last two axes. Done after scaling, when there are few pixels."""
+    swap, flip_rows, flip_columns = _TURNS[orientation]
+    if swap:
+        picture = picture.transpose(-1, -2)
+    if flip_rows or flip_columns != place.flip:
+        picture = picture.flip([-2] * flip_rows + [-1] * (flip_columns != place.flip))
+    top, left, bottom, right = place.padding
+    return torch.nn.functional.pad(picture, (left, right, top, bottom), value=fill) if any(place.padding) else picture
+
+
+def render(pixels: Pixels, place: Placement, method: str = "bicubic", fill: float = 0) -> torch.Tensor:
+    """Channels × height × width. It may be a view into a slightly larger tensor."""
+    rows, columns = stored_windows(place, pixels.orientation)
+    array = pixels.array
+    if method == "nearest":
+        array = array[_nearest(rows, len(array))][:, _nearest(columns, array.shape[1])]
+        return as_shown(torch.from_numpy(array).permute(2, 0, 1), place, pixels.orientation, fill)
+    down = _Cut.of(rows, array.shape[0], pixels.extent[0])
+    across = _Cut.of(columns, array.shape[1], pixels.extent[1])
+    array = np.require(array[down.source, across.source], requirements=["C", "W"])
+    # The uint8 vector path repacks any layout but channels last, which it tells from the strides, the first too.
+    picture = torch.from_numpy(array.reshape(1, *array.shape)).permute(0, 3, 1, 2)
+    if (down.scale, across.scale) != (1, 1):
+        kernel: Any = getattr(torch.ops.aten, _KERNELS[method]).default
+        picture = kernel(picture, (down.output, across.output), False, down.scale, across.scale)
+    return as_shown(picture[0, : pixels.channels, down.kept, across.kept], place, pixels.orientation, fill)
+
+
+def _nearest(window: Window, pixels: int) -> Array:
+    return (2 * np.arange(window.start, window.start + window.size) + 1) * pixels // (2 * window.scaled)
+
+
+class _Cut(NamedTuple):
+    """Along one axis: the source pixels to scale, how many come out, and which of those to keep."""
+
+    source: slice
+    scale: float
+    output: int
+    kept: slice
+
+    @classmethod
+    def of(cls, window: Window, pixels: int, extent: float) -> _Cut:
+        scale = window.scaled / extent
+        reach = 2 * max(1, 1 / scale)
+        first, stop = 0, pixels
+        if window.size < 0.8 * window.scaled:
+            # Leave out what is cropped. The kernel starts at a source pixel's edge, so take the nearby one
+            # that lies closest to an output pixel's edge.
+            latest = max(0, math.floor(window.start / scale - reach))
+            choices = range(max(0, latest - _START_CHOICES), latest + 1)
+            first = min(choices, key=lambda start: abs(start * scale - round(start * scale)))
+            stop = min(pixels, math.ceil((window.start + window.size) / scale + reach))
+        skipped = window.start - round(first * scale)
+        output = skipped + window.size
+        if scale == 1:
+            output = stop - first
+        elif output == stop - first:
+            output += 1  # the kernel skips an axis whose size stays the same, whatever the scale
+        return cls(slice(first, stop), scale, output, slice(skipped, skipped + window.size))

@@ -1,0 +1,1 @@
+"""Counts to steps, steps to ranks, and blocks."""

@@ -1,0 +1,1 @@
+"""Maps from a sample's size to the shape of its batch."""

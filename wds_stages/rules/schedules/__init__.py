@@ -1,0 +1,1 @@
+"""Maps from a step to the shape and size of its batch."""

@@ -1,0 +1,18 @@
+"""What a schedule must offer."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from ...core.step import Step
+
+
+class Schedule(Protocol):
+    """Maps a global step to a shape and a batch size. Implement this for a schedule of your own.
+
+    One more member is optional: `choices`, a list of Steps, declares that the schedule only takes those
+    equally often and in any order, which gives planned epochs a constant length.
+    """
+
+    def at(self, step: int, seed: int = 0) -> Step:
+        """The settings of this step. They must depend on `step` and `seed` alone."""

@@ -1,0 +1,1 @@
+"""Bytes: URLs, tar, remote reads and caches."""

@@ -1,0 +1,180 @@
+"""Opens a shard wherever it is, and unpacks it."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import gzip
+import io
+import lzma
+import os
+import re
+import shlex
+import zlib
+from collections.abc import Callable, Generator, Iterator, Mapping
+from functools import cached_property
+from typing import Any, BinaryIO
+
+from webdataset.gopen import gopen, gopen_schemes
+
+from ..core.errors import ShardError
+from ..core.limits import limit, past
+from ..core.naming import shown
+from .remote import RemoteFile, file_system
+from .urls import local_path
+
+_BUFFER = 1 << 17
+_EDGE = 1 << 14
+_SIGNING = re.compile(r"(?<=[?&])(X-(Amz|Goog)-[\w-]+|Signature|Expires|AWSAccessKeyId|Policy|sig|s[etpvr])=[^&\s]*")
+_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+}
+
+
+class Shard:
+    """A local file (`path`), a file that fsspec reads (`remote`), or a command's output (neither)."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self.url = url
+        self.name = shown(url)
+        self.path = local_path(url)
+        self.options = options
+
+    @cached_property
+    def remote(self) -> RemoteFile | None:
+        if self.path is not None or self.url.startswith("pipe:"):
+            return None
+        try:
+            file_system(self.url, self.options)
+        except (ImportError, ValueError):
+            if gopen_schemes.get(self.url.partition(":")[0], _open_remote) is _open_remote:
+                raise
+            return None  # webdataset has a command for this scheme
+        return RemoteFile(self.url, self.options)
+
+    @property
+    def has_ranges(self) -> bool:
+        return bool(self.remote and self.remote.status.ranges)
+
+    @property
+    def identity(self) -> str:
+        """The same for this shard from any working folder, and under any signature."""
+        return _SIGNING.sub("", self.url) if self.path is None else os.path.abspath(self.path)
+
+    def stamp(self) -> dict[str, Any]:
+        """Values that change when the shard does."""
+        if self.remote:
+            return {"size": self.remote.status.size, "version": self.remote.status.version}
+        if self.path is None:
+            # All that can be known of a command is the state of the files it names.
+            words = []
+            with contextlib.suppress(ValueError):
+                words = [word for word in shlex.split(self.url.partition(":")[2]) if os.path.isfile(word)]
+            return {"size": None, "version": str([file_version(os.stat(word)) for word in words])}
+        with self.open_file() as file:
+            status = os.fstat(file.fileno())
+            edges = edge_sum(lambda start, stop: os.pread(file.fileno(), stop - start, start), status.st_size)
+        return {"size": status.st_size, "version": file_version(status), "edges": edges}
+
+    def open_file(self, buffer: int = _BUFFER) -> io.BufferedReader:
+        try:
+            return io.BufferedReader(io.FileIO(str(self.path)), buffer)
+        except OSError as error:
+            raise ShardError(f"shard {self.name} cannot be opened ({error.strerror}); check the path") from error
+
+    def is_plain_file(self) -> bool:
+        """Whether members can be read in place, at their offsets."""
+        if self.path is None:
+            return False
+        with self.open_file() as file:
+            return _unpacker(file.raw.read(16) or b"") is None
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """The tar's bytes, front to back, unpacked."""
+        with contextlib.ExitStack() as stack:
+            if self.path is not None:
+                stream = stack.enter_context(self.open_file())
+            else:
+                stream = stack.enter_context(_reader(self.remote.blocks() if self.remote else self._piped()))
+            unpacker = _unpacker(stream.peek(16))
+            yield stack.enter_context(_reader(self._unpacked(unpacker(stream)))) if unpacker else stream
+
+    def changed(self) -> ShardError:
+        return ShardError(
+            f"shard {self.name} changed after it was indexed; start the run again, which rebuilds the index, "
+            "and write new data under new names"
+        )
+
+    def _piped(self) -> Generator[bytes, None, None]:
+        try:
+            pipe = gopen(self.url)
+            try:
+                while block := pipe.read(_BUFFER):
+                    yield block
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    pipe.close()
+                raise
+            pipe.close()
+        except OSError as error:
+            raise ShardError(f"shard {self.name} failed ({error}); run the command to see why") from error
+
+    def _unpacked(self, packed: Any) -> Generator[bytes, None, None]:
+        total, most = 0, limit("unpacked_bytes")
+        try:
+            while block := packed.read1(_BUFFER):
+                if (total := total + len(block)) > most:
+                    raise ShardError(f"shard {self.name} unpacks to a size in bytes {past('unpacked_bytes')}")
+                yield block
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            what = "is cut short" if isinstance(error, EOFError) else "is damaged"
+            raise ShardError(f"shard {self.name} {what} ({error}); download or write it again") from error
+
+
+def file_version(status: os.stat_result) -> str:
+    return f"{status.st_size}:{status.st_mtime_ns}"
+
+
+def edge_sum(read: Callable[[int, int], bytes], size: int) -> int:
+    """A checksum of a file's two ends, which tells most files of one size apart."""
+    return zlib.crc32(read(0, min(size, _EDGE)) + read(max(0, size - _EDGE), size))
+
+
+def _unpacker(head: bytes) -> Callable[[Any], Any] | None:
+    return next((opener for magic, opener in _UNPACKERS.items() if re.match(magic, head)), None)
+
+
+class _Blocks(io.RawIOBase):
+    def __init__(self, blocks: Generator[bytes, None, None]) -> None:
+        self._blocks, self._rest = blocks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest:
+            self._rest = memoryview(next(self._blocks, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+    def close(self) -> None:
+        self._blocks.close()
+        super().close()
+
+
+def _reader(blocks: Generator[bytes, None, None]) -> io.BufferedReader:
+    return io.BufferedReader(_Blocks(blocks), _BUFFER)
+
+
+def _open_remote(url: str, mode: str = "rb", *_: Any, **__: Any) -> BinaryIO:
+    if mode != "rb":
+        raise ValueError(f"cannot write to {url}; write locally and upload, or use a pipe: URL")
+    return _reader(RemoteFile(url, {}).blocks())
+
+
+# webdataset has no opener for s3://, so this only turns an error into a working wds.WebDataset("s3://...").
+gopen_schemes.setdefault("s3", _open_remote)
