@@ -104,9 +104,12 @@ class Reader:
         self._open.move_to_end(number)
         return self._open[number]
 
-    def name(self, sample: int) -> str:
+    def key_and_url(self, sample: int) -> tuple[str, str]:
         shard, position = map(int, self.locate(np.array(sample)))
-        return sample_name(self.shard(shard).index.key(position), self.entries[shard].url)
+        return self.shard(shard).index.key(position), self.entries[shard].url
+
+    def name(self, sample: int) -> str:
+        return sample_name(*self.key_and_url(sample))
 
     def read(self, shards: Sequence[int], positions: Sequence[int]) -> list[dict[str, Any] | ShardError]:
         """Each sample, or why it cannot be read, from local files and local copies."""

@@ -2,23 +2,56 @@
 
 from __future__ import annotations
 
+import json
+import multiprocessing
+import re
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from .naming import sample_name, shown
 
 # webdataset's convention: raise, return True to go on, or return False to stop.
 Handler: TypeAlias = Callable[[Exception], bool]
 
 SKIP_HINT = "or pass handler=wds.warn_and_continue to skip it"
 
+# A DataLoader passes on only the type of a worker's error and the text of its traceback, and calls the type
+# with that text. So in a child process the text ends with the key and the URL, which are then read back.
+_TRAILER = "\nIts key and shard: "
+_CARRIED = re.compile(_TRAILER + r"(\[.*\])$", re.MULTILINE)
+
 
 class SampleError(ValueError):
-    """One sample cannot be measured, decoded or placed. The message names its key and shard."""
+    """One sample cannot be measured, decoded or placed.
+
+    `key` is its `__key__` and `url` its shard, or None where it has none. Both survive a DataLoader's workers.
+
+    >>> error = sample_error("000123", "train-0004.tar", "is empty; remove it")
+    >>> error.key, error.url
+    ('000123', 'train-0004.tar')
+    """
+
+    def __init__(self, *args: Any, key: Any = None, url: Any = None) -> None:
+        super().__init__(*args)
+        if key is None and args and (carried := _CARRIED.findall(str(args[0]))):
+            key, url = json.loads(carried[-1])
+        self.key = key
+        self.url = None if url is None else shown(str(url))
+
+    def __str__(self) -> str:
+        if multiprocessing.parent_process() is None or self.key is self.url is None:
+            return super().__str__()
+        return super().__str__() + _TRAILER + json.dumps([self.key, self.url], default=str)
 
 
 class ShardError(ValueError):
     """A shard is missing, damaged or changed. The message names it."""
 
 
-def sample_error(name: str, problem: str) -> SampleError:
-    """`problem` goes on from the sample's name, and ends with a fix: "is empty; remove it"."""
-    return SampleError(f"sample {name} {problem}, {SKIP_HINT}")
+def sample_error(key: Any, url: Any, problem: str, *, unnamed: str = "with no key", hint: bool = True) -> SampleError:
+    """`problem` goes on from the sample's name, and ends with a fix: "is empty; remove it".
+
+    `unnamed` stands for a key of None. Pass `hint=False` where no handler could skip the sample.
+    """
+    message = f"sample {sample_name(unnamed if key is None else key, url)} {problem}"
+    return SampleError(f"{message}, {SKIP_HINT}" if hint else message, key=key, url=url)

@@ -11,7 +11,6 @@ import torch
 
 from ..core.errors import sample_error
 from ..core.failures import Failures
-from ..core.naming import sample_name
 from ..core.problem import NOT_THE_SAMPLE, explain
 from ..core.seeds import generator
 from ..core.shape import Shape
@@ -30,10 +29,6 @@ class Item(NamedTuple):
     url: Any
     origin: tuple[int | str, ...]
 
-    @property
-    def name(self) -> str:
-        return sample_name(f"number {self.origin[-1]}" if self.key is None else self.key, self.url)
-
 
 class HandlerStop(Exception):
     """The handler answered False."""
@@ -50,7 +45,7 @@ class Finisher:
 
     def fail(self, item: Item, problem: str, cause: BaseException | None = None) -> None:
         """Tells the handler. Returns only if it says to go on."""
-        error = sample_error(item.name, problem)
+        error = sample_error(item.key, item.url, problem, unnamed=f"number {item.origin[-1]}")
         error.__cause__ = cause
         self.skip(error)
 

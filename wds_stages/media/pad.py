@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from ..core.checks import whole
-from ..core.errors import SampleError
-from ..core.naming import sample_name
+from ..core.errors import SampleError, sample_error
 from .arrays import as_array
 from .collate import as_tensor, common_type, dict_collate, empty_batch, is_numeric
 from .fields import FieldSpec, fields_of, key_and_url
@@ -72,8 +71,7 @@ def _holding(fill: float, kind: torch.dtype) -> torch.dtype:
 
 
 def _error(sample: Any, problem: str) -> SampleError:
-    key, url = key_and_url(sample)
-    return SampleError(f"sample {'with no key' if key is None else sample_name(key, url)} {problem}")
+    return sample_error(*key_and_url(sample), problem, hint=False)
 
 
 def dict_collate_and_pad(

@@ -58,7 +58,7 @@ def plan_population(population: Population, stage: HasRule, world_size: int, epo
     rule = rule_of(stage)
     if isinstance(rule, BucketRule):
         return plan_buckets(
-            population, rule, world_size, epoch, lambda row, problem: stage.handler(sample_error(str(row), problem))
+            population, rule, world_size, epoch, lambda row, problem: stage.handler(sample_error(row, None, problem))
         )
     if rule.continuous:
         steps = rule.run_length(None)

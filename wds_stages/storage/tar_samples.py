@@ -100,7 +100,9 @@ def _samples(shard: Shard) -> Iterator[Any]:
 def _apart(key: str, field: str, shard: Shard) -> SampleError:
     return SampleError(
         f"sample {key} in {shard.name} has fields that are not adjacent: its .{field} comes after other samples; "
-        "read the shard with ws.IndexedShards, which joins them, or pack it again with `tar --sort=name`"
+        "read the shard with ws.IndexedShards, which joins them, or pack it again with `tar --sort=name`",
+        key=key,
+        url=shard.url,
     )
 
 

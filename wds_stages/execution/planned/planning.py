@@ -151,7 +151,7 @@ class Planning:
         """Asks the handler once for each sample, not once an epoch."""
         if sample not in self._answers:
             with contextlib.closing(self.corpus.reader()) as reader:
-                self._answers[sample] = self.handler(sample_error(reader.name(sample), problem))
+                self._answers[sample] = self.handler(sample_error(*reader.key_and_url(sample), problem))
         return self._answers[sample]
 
 
