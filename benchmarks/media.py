@@ -9,7 +9,7 @@ import soundfile
 from PIL import Image
 
 import wds_stages as ws
-from wds_stages.media.fields import EXTENSIONS
+from wds_stages.media.kinds import BY_ENDING
 from wds_stages.media.probe import probe
 
 from . import by_hand, inputs
@@ -58,11 +58,11 @@ def run(data, scratch):
             Image.open(io.BytesIO(photo)).save(out, suffix)
         sets[f"photos.{suffix}"] = [out.getvalue() for out in outs]
     for path in sorted((data / "media").iterdir()):
-        if kind := EXTENSIONS.get(path.suffix[1:]):
-            sets[path.name] = [path.read_bytes()] * (1 if kind == "video" else 20)
+        if kind := BY_ENDING.get(path.suffix[1:]):
+            sets[path.name] = [path.read_bytes()] * (1 if kind.name == "video" else 20)
     for name, files in sets.items():
         suffix = name.rpartition(".")[2]
         header, decoding = race(
-            *(partial(repeatedly, job, suffix, files) for job in (probe, DECODERS[EXTENSIONS[suffix]]))
+            *(partial(repeatedly, job, suffix, files) for job in (probe, DECODERS[BY_ENDING[suffix].name]))
         )
         show(f"header over decoding: {name}", header / decoding, ".3f", most=0.1)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..core.problem import Problem, unreadable
-from ..core.shape import Array
+from ..core.shape import Array, Shape
 from ..core.span import Encoded, Span, as_file
 
 NPY = b"\x93NUMPY"
@@ -27,6 +27,13 @@ def npy_shape(data: Encoded) -> tuple[int, ...]:
     if found is None:
         raise unreadable(".npy file", data[:16])
     return tuple(map(int, re.findall(rb"\d+", found[1])))
+
+
+def shape_of(value: Any) -> tuple[int, ...] | None:
+    """The shape of an array, a tensor or `.npy` bytes; None for anything else."""
+    if hasattr(value, "shape"):
+        return tuple(value.shape)
+    return npy_shape(value) if is_npy(value) else None
 
 
 def as_array(value: Any) -> Array:
@@ -48,6 +55,13 @@ def picture_axes(shape: tuple[int, ...], tensor: bool) -> tuple[int | None, int,
             return 0, 1, 2, 3
         return (1, 2, 3, 0) if shape[1] != 3 and shape[0] in (1, 3) else (0, 2, 3, 1)
     raise Problem(f"has an array of shape {shape}, which is no image or clip; pass size= to name another field")
+
+
+def picture_size(value: Any) -> Shape:
+    """The size of an array that holds an image or a clip."""
+    shape = shape_of(value) or ()
+    frames, height, width, _ = picture_axes(shape, isinstance(value, torch.Tensor))
+    return Shape(shape[height], shape[width], 1 if frames is None else shape[frames])
 
 
 def as_frames(value: Any) -> Array:

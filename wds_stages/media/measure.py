@@ -9,18 +9,19 @@ import numbers
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
 from ..core.problem import Problem
 from ..core.shape import Measures, Shape
 from ..core.span import Span
 from .audio.load import SLACK_SECONDS, longer_than_stated
-from .fields import FieldSpec, check_spec, fields_of, find_field, kind_of, named_field
-from .probe import KINDS, probe
-from .video.header import open_video
+from .fields import FieldSpec, check_spec, fields_of, find_field, named_field
+from .kinds import KINDS, kind_of
+from .probe import probe
 
 SizeSpec: TypeAlias = FieldSpec | Mapping[str, str] | Callable[[Any], Any] | None
 
+_LOOKED_FOR = {m: [kind.name for kind in KINDS if m in kind.measures] for m in get_args(Measures)}
 # A length in JSON has no unit but its name. These say when it can be compared with the media's own.
 _SECONDS = re.compile(r"dur|sec", re.IGNORECASE)
 _COUNTS = re.compile(r"len|token|frame", re.IGNORECASE)
@@ -93,7 +94,7 @@ class Measure:
         spec = self.spec if named and isinstance(self.spec, (str, int)) else None
         if spec is None and self.prefer is not None:
             spec = named_field(fields, self.prefer)
-        name = find_field(fields, spec, KINDS[self.measures], "size", self.skip)
+        name = find_field(fields, spec, _LOOKED_FOR[self.measures], "size", self.skip)
         return probe(name, fields[name], self.measures)
 
     def _from_json(self, fields: Mapping[Any, Any], paths: Mapping[str, str]) -> Shape:
@@ -118,11 +119,10 @@ class Measure:
         """The media's own size, in the unit that a JSON path names."""
         size = self._from_media(fields, named=False)
         if _SECONDS.search(path) and not isinstance(size.length, float):
-            videos = [v for n, v in fields.items() if kind_of(n, v) == "video" and isinstance(v, (bytes, Span))]
-            if not videos:
+            played = (kind.seconds(value) for name, value in fields.items() if (kind := kind_of(name, value)))
+            if (seconds := next(filter(None, played), None)) is None:
                 raise Problem("has no audio or video to take seconds from; mend its JSON")
-            with open_video(videos[0]) as (_, stream):
-                return size._replace(length=float(size.length / (stream.average_rate or stream.guessed_rate)))
+            return size._replace(length=seconds)
         return size
 
     def _checked(self, size: Shape) -> Shape:

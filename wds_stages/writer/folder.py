@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..media.fields import EXTENSIONS, extension
+from ..media.kinds import BY_ENDING, extension
 from ..storage.text import decode_text
 
 _SIDECARS = {"txt": "txt", "caption": "txt", "json": "json"}
@@ -75,7 +75,7 @@ def _add_files(listing: Listing, parent: Path, names: list[str], label: str | No
             sidecars.setdefault(stem(name), {})[_SIDECARS[extension(name)]] = name  # .txt sorts after .caption
     used, stems = set(), set()
     for name in names:
-        if "." in name and extension(name) in EXTENSIONS:
+        if "." in name and extension(name) in BY_ENDING:
             # Both photo.txt and photo.jpg.txt are in use; the second is the more exact.
             beside = sidecars.get(stem(name), {}) | sidecars.get(stem(name + "."), {})
             listing.sources.append(Source(parent / name, label, {k: parent / n for k, n in beside.items()}))

@@ -22,7 +22,7 @@ from ..core.checks import whole
 from ..core.limits import limit, past
 from ..core.problem import NOT_THE_SAMPLE, Problem, explain
 from ..core.seeds import generator
-from ..media.fields import EXTENSIONS, extension
+from ..media.kinds import BY_ENDING, extension
 from ..media.probe import probe
 from ..storage.files import hidden_beside, locked, naming
 from ..storage.tar import BLOCK
@@ -68,7 +68,7 @@ def write_shards(
         codecs.lookup(encoding)
     listing = list_folder(root)
     if not listing.sources:
-        raise ValueError(f"{root} holds no images, audio or video; the known endings are {', '.join(EXTENSIONS)}")
+        raise ValueError(f"{root} holds no images, audio or video; the known endings are {', '.join(BY_ENDING)}")
     if max_count is None:
         max_count = min(_MOST_SAMPLES, math.ceil(len(listing.sources) / _LEAST_SHARDS))
     most_count, most_bytes = whole("max_count", max_count), whole("max_bytes", max_bytes)
@@ -145,11 +145,7 @@ def _samples(sources: Any, root: Path, written: Written, encoding: str | None) -
 
 
 def _size(suffix: str, data: bytes) -> dict[str, float]:
-    shape = probe(suffix, data, "any")
-    if EXTENSIONS[suffix] == "audio":
-        return {"duration": shape.length}
-    frames = {"frames": shape.length} if EXTENSIONS[suffix] == "video" else {}
-    return {"height": shape.height, "width": shape.width, **frames}
+    return BY_ENDING[suffix].metadata(probe(suffix, data, "any"))
 
 
 def _metadata(source: Source, root: Path, size: dict[str, float], encoding: str | None) -> bytes:

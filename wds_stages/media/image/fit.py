@@ -13,7 +13,8 @@ from PIL import Image
 from ...core.checks import one_of, whole
 from ...core.problem import Problem
 from ...core.shape import Shape
-from ..fields import FieldSpec, check_spec, fields_of, find_field, kind_of, with_fields
+from ..fields import FieldSpec, check_spec, fields_of, find_field, with_fields
+from ..kinds import ARRAY, IMAGE, kind_of
 from .decode import Picture
 from .placement import Cropping, Placement
 from .resize import Pixels, render
@@ -38,8 +39,8 @@ class _FitImage:
     def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
         fields = fields_of(sample)
         name = find_field(fields, self.field, ("image",), "field", self.together)
-        if (kind := kind_of(name, fields[name])) in ("video", "audio"):
-            raise Problem(f"has {kind} in {name!r}, not an image; use fit_video or load_audio")
+        if (kind := kind_of(name, fields[name])) and kind not in (IMAGE, ARRAY):
+            raise Problem(f"has {kind.name} in {name!r}, not an image; use fit_video or load_audio")
         picture = Picture(fields[name])
         place = self.cropping.place(*picture.header.shown, shape, rng)
         new: dict[Any, Any] = {self.key: self._image(picture, place)}

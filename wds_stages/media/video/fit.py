@@ -14,11 +14,12 @@ from ...core.checks import one_of, positive, whole
 from ...core.problem import Problem
 from ...core.shape import Array, Shape
 from ..arrays import as_frames, is_npy
-from ..fields import FieldSpec, check_spec, fields_of, find_field, kind_of, with_fields
+from ..fields import FieldSpec, check_spec, fields_of, find_field, with_fields
 from ..image.decode import Picture
 from ..image.fit import OUTPUTS, to_pil
 from ..image.placement import Cropping
 from ..image.resize import render
+from ..kinds import IMAGE, kind_of
 from .decode import Clip, Renderer
 from .header import open_video
 
@@ -40,7 +41,7 @@ class _FitVideo:
         fields = fields_of(sample)
         name = find_field(fields, self.field, ("video", "image"), "field")
         value, length = fields[name], self.frames or whole("the frames of the batch's shape", shape.length)
-        if isinstance(value, bytes) and kind_of(name, value) != "image" and not is_npy(value):
+        if isinstance(value, bytes) and kind_of(name, value) is not IMAGE and not is_npy(value):
             with open_video(value) as opened:
                 clip = Clip(*opened)
                 numbers = self._choose(clip.count, clip.seconds() if self.fps else None, length, rng)

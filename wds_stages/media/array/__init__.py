@@ -1,0 +1,1 @@
+"""Arrays: tokens, features and latents."""

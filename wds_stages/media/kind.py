@@ -1,0 +1,66 @@
+"""What every kind of media provides. The kinds themselves are listed in `kinds.py`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from ..core.shape import Measures, Shape
+
+
+class Wanted(NamedTuple):
+    """How a size is to be taken."""
+
+    measures: Measures = "any"
+    axes: str | None = None  # what each axis of an array is, as in "CHW"
+    fps: float | None = None  # the rate at which a clip's frames are counted, if not its own
+
+
+class Kind:
+    """One kind of media: how a field of it is told, measured and decoded.
+
+    A value is encoded (bytes, or a `Span` that is read only where it is sliced), or what a decoder made of it.
+    Methods raise `Problem` for a bad one.
+    """
+
+    name: str
+    # The last part of the names of fields that hold it, in lower case.
+    endings: tuple[str, ...] = ()
+    # Matches the first 16 bytes, for a field whose name says nothing.
+    magic: re.Pattern[bytes]
+    # The buckets that look for it when `size=` names no field.
+    measures: tuple[Measures, ...] = ()
+    # For an ending whose probe was corrected, the revision that did so. Sizes that an index kept under an earlier
+    # one are measured again. A new correction takes the number after `kinds.REVISION`.
+    revised: Mapping[str, int] = MappingProxyType({})
+
+    def holds(self, value: Any) -> bool:
+        """Whether a decoded value is of this kind, in a field whose name says nothing."""
+        return False
+
+    def size(self, name: Any, value: Any, wanted: Wanted) -> Shape:
+        """The size as a viewer shows it or a player plays it: from the header alone, where that is right."""
+        raise NotImplementedError
+
+    def seconds(self, value: Any) -> float | None:
+        """How long it plays, if it does."""
+        return None
+
+    def metadata(self, size: Shape) -> dict[str, float]:
+        """A size, as the fields of a sample's JSON."""
+        return {}
+
+    def decode(self, data: bytes) -> Any:
+        """The whole content."""
+        raise NotImplementedError
+
+    def check(self, data: bytes) -> None:
+        """Raises unless all of it decodes."""
+        self.decode(data)
+
+
+def starts(*patterns: bytes) -> re.Pattern[bytes]:
+    """A kind's magic: any of these regular expressions, in which "." is any byte."""
+    return re.compile(b"|".join(patterns), re.DOTALL)
