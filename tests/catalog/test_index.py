@@ -136,7 +136,7 @@ def test_processes_that_start_together_share_the_work(tmp_path, scans):
 
 def test_many_shards_are_indexed_by_several_processes(urls, monkeypatch):
     monkeypatch.setattr(indexing, "_PARALLEL_BYTES", 0)
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(indexing, "usable_cpus", lambda: 2)
     assert os.getpid() not in ws.IndexedShards(urls).sizes(lambda _: os.getpid()).length
     with pytest.raises(RuntimeError, match="killed while indexing"):
         ws.IndexedShards(urls).sizes(lambda _: os.kill(os.getpid(), signal.SIGKILL))

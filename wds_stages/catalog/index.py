@@ -6,18 +6,24 @@ import hashlib
 import itertools
 import os
 import posixpath
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
+from zlib import crc32
 
 import numpy as np
 
 from ..core.shape import Array
 from ..storage import arrayfile
+from ..storage.files import digest
 from ..storage.names import is_note, may_belong, split_name
 from ..storage.tar import DamageError, Member, follow, walk
 
 VERSION = 1
+# A member of up to this size is summed whole. Of a larger one, the ends are, which lie beside the headers.
+_WHOLE, _END = 16 << 10, 1 << 10
 _MEMBER_ARRAYS = ("fields", "offsets", "sizes", "marks")
 _META = {
     "stamp": dict,
@@ -34,8 +40,9 @@ _META = {
 class ShardIndex:
     """Sample i has the key `keys[key_bounds[i]:key_bounds[i + 1]]` and the members `bounds[i]:bounds[i + 1]`.
 
-    A member has a field (its number in `meta["fields"]`), an offset and size in the unpacked tar, and a
-    mark: its header's checksum, by which a reader notices a shard that is not the one indexed.
+    A member has a field (its number in `meta["fields"]`), an offset and size in the unpacked tar, a
+    mark (its header's checksum) and a sum (see `member_sum`). By the last two, a reader notices a shard that is
+    not the one indexed. Release 0.1 wrote no sums, and no fingerprint.
     """
 
     meta: dict[str, Any]
@@ -43,6 +50,10 @@ class ShardIndex:
 
     def __len__(self) -> int:
         return len(self.arrays["bounds"]) - 1
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.meta.get("fingerprint", ""))
 
     def key(self, position: int) -> str:
         start, stop = self.arrays["key_bounds"][position : position + 2].tolist()
@@ -79,6 +90,7 @@ def _sound(meta: dict[str, Any], arrays: dict[str, Array]) -> bool:
         and all(edges[0] == 0 and (edges[1:] > edges[:-1]).all() for edges in (bounds, key_bounds))
         and all(len(array) == bounds[-1] and (array >= 0).all() for array in members)
         and (arrays["offsets"].astype(float) + arrays["sizes"] <= meta["tar_bytes"]).all()
+        and ("sums" not in arrays or (arrays["sums"].dtype, arrays["sums"].shape) == (np.dtype("<u4"), (bounds[-1],)))
         and (arrays["fields"] < len(meta["fields"])).all()
         and all(isinstance(field, str) for field in meta["fields"])
     )
@@ -98,6 +110,16 @@ def _sound_column(name: str, meta: dict[str, Any], arrays: dict[str, Array]) -> 
     )
 
 
+def member_sum(data: bytes) -> int:
+    """The CRC-32 of a small member, or of a large one's ends."""
+    return crc32(data if len(data) <= _WHOLE else data[:_END] + data[-_END:])
+
+
+def stored_sum(read: Callable[[int, int], bytes], offset: int, size: int) -> int:
+    """The same, reading only what it covers. `read` takes a size and an offset."""
+    return crc32(read(size, offset) if size <= _WHOLE else read(_END, offset) + read(_END, offset + size - _END))
+
+
 def scan(file: BinaryIO, shard: str) -> ShardIndex:
     """Indexes a plain tar from its headers. Damage is noted, and the whole samples before it are kept."""
     members: list[Member] = []
@@ -109,7 +131,7 @@ def scan(file: BinaryIO, shard: str) -> ShardIndex:
     linked = any(member[5] is not None for member in members)
     by_name = {posixpath.normpath(member[0]): member for member in members} if linked else {}
     keys: list[str] = []
-    fields: list[tuple[str, ...]] = []  # of each sample
+    fields: list[set[str]] = []  # of each sample
     latest: dict[str, int] = {}
     names: dict[str, int] = {}
     rows: list[int] = []  # for each member: its sample, then its entries in the member arrays
@@ -128,8 +150,8 @@ def scan(file: BinaryIO, shard: str) -> ShardIndex:
         if sample is None or field in fields[sample]:
             sample = latest[key] = len(keys)
             keys.append(key)
-            fields.append(())
-        fields[sample] += (field,)
+            fields.append(set())
+        fields[sample].add(field)
         rows += (sample, names.setdefault(field, len(names)), *data[1:4])
     kept = np.array([not is_note(*each) for each in zip(keys, fields)], bool)
     if cut is not None:
@@ -137,8 +159,16 @@ def scan(file: BinaryIO, shard: str) -> ShardIndex:
         if sample is not None and may_belong(keys[sample], cut.member):
             kept[sample] = False
     arrays = _packed(keys, np.array(rows, np.int64).reshape(-1, 5), kept)
-    content = hashlib.blake2b(b"".join(arrays[n].tobytes() for n in ("keys", "sizes")), digest_size=10).hexdigest()
-    return ShardIndex({"content": content, "fields": list(names), "damage": damage, "columns": {}}, arrays)
+    read, places = partial(os.pread, file.fileno()), zip(arrays["offsets"].tolist(), arrays["sizes"].tolist())
+    arrays["sums"] = np.array([stored_sum(read, offset, size) for offset, size in places], "<u4")
+    content = _hash(arrays["keys"], arrays["sizes"])
+    fingerprint = digest(content, list(names), _hash(arrays["bounds"], arrays["fields"], arrays["sums"]))
+    meta = {"content": content, "fingerprint": fingerprint, "fields": list(names), "damage": damage, "columns": {}}
+    return ShardIndex(meta, arrays)
+
+
+def _hash(*arrays: Array) -> str:
+    return hashlib.blake2b(b"".join(array.tobytes() for array in arrays), digest_size=10).hexdigest()
 
 
 def _packed(keys: list[str], rows: Array, kept: Array) -> dict[str, Array]:

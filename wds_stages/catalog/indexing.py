@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from ..core.cpus import usable_cpus
 from ..core.errors import ShardError
 from ..storage.remote import CONNECTIONS
 from ..storage.shard import Shard
@@ -40,6 +41,7 @@ class Entry(NamedTuple):
     content: str
     plain: bool  # not compressed
     by_ranges: bool  # plain, and on a server that sends parts of it
+    fingerprint: str = ""  # of the samples' bytes alone; "" if the index has no checksums
 
 
 @dataclass
@@ -62,7 +64,7 @@ def index_shards(
     if missing:
         if workers is None and local:
             small = sum(os.path.getsize(str(local_path(urls[at]))) for at in missing) < _PARALLEL_BYTES
-            workers = 1 if small else min(_MOST_PROCESSES, os.cpu_count() or 1)
+            workers = 1 if small else min(_MOST_PROCESSES, usable_cpus())
         with tqdm(total=len(missing), desc="indexing", unit="shard", delay=1) as progress:
             # Ranks that start together first pass over the shards that another is at, then wait for those.
             for wait in (False, True):
@@ -87,7 +89,10 @@ def _visit(
         return None
     path, index = found
     plain = index.meta["plain"]
-    entry = Entry(url, len(index), path, stamp, index.meta["content"], plain, plain and shard.has_ranges)
+    by_ranges = plain and shard.has_ranges
+    entry = Entry(
+        url, len(index), path, index.meta["stamp"], index.meta["content"], plain, by_ranges, index.fingerprint
+    )
     return Indexed(
         entry, [read_column(index, c) for c in columns if read], [ShardError(d) for d in index.meta["damage"]]
     )

@@ -48,6 +48,10 @@ class ShardError(ValueError):
     """A shard is missing, damaged or changed. The message names it."""
 
 
+class OutageError(ShardError):
+    """A server or a disk does not answer. The data is not at fault, so no handler is asked to skip it."""
+
+
 def sample_error(key: Any, url: Any, problem: str, *, unnamed: str = "with no key", hint: bool = True) -> SampleError:
     """`problem` goes on from the sample's name, and ends with a fix: "is empty; remove it".
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from .errors import OutageError
+
 # Faults of the machine rather than the sample, which no handler may skip and no index may record.
-NOT_THE_SAMPLE = (ImportError, MemoryError)
+NOT_THE_SAMPLE = (ImportError, MemoryError, OutageError)
 
 
 class Problem(ValueError):

@@ -21,7 +21,7 @@ from ..core.shape import Array
 from .files import written_whole
 
 MAGIC = b"WDSSTAGE"
-_TYPES = {name: np.dtype(name) for name in ("|b1", "|u1", "<i4", "<i8", "<f8")}
+_TYPES = {name: np.dtype(name) for name in ("|b1", "|u1", "<i4", "<u4", "<i8", "<f8")}
 
 
 def save(path: Path, meta: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
