@@ -1,8 +1,7 @@
-"""Values that an index keeps for each sample: its size, or a field of its JSON."""
+"""Values that an index keeps for each sample: its key, its size, or a field of its JSON."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -12,29 +11,27 @@ import numpy as np
 from ..core.problem import NOT_THE_SAMPLE, explain
 from ..core.shape import Array, Shape, Sizes
 from ..core.span import Span
-from ..media.measure import Measure, json_value
+from ..media.measure import Measure
 from .index import ShardIndex
+from .json_field import JsonField as JsonField
+from .problems import Problems
+from .values import Text
 
 _UNKEPT = "size function"
 
 
 @dataclass(frozen=True)
-class JsonField:
-    """A path such as "json.score". A bare "score" is looked for in the field "json"."""
+class Keys:
+    """The samples' keys, which every index has."""
 
-    path: str
+    column = "keys"
 
-    @property
-    def column(self) -> str:
-        return f"json {self.path}"
-
-    def __call__(self, sample: dict[str, Any]) -> Any:
-        parsed: dict[str, Any] = {}
-        value = json_value(sample, f"json.{self.path}", parsed)
-        return json_value(sample, self.path, parsed) if value is None else value
+    def read(self, index: ShardIndex) -> Text:
+        return Text(index.arrays["keys"].copy(), index.arrays["key_bounds"].astype(np.int64))
 
 
-Column: TypeAlias = Measure | JsonField
+KEYS = Keys()
+Column: TypeAlias = Measure | JsonField | Keys
 # What `wds-stages write` and `index` leave ready: the sizes that the built-in buckets ask for by default.
 DEFAULT_COLUMNS = (Measure(measures="picture"), Measure(measures="length"))
 
@@ -43,14 +40,16 @@ def column_name(column: Column) -> str:
     return column.column or _UNKEPT
 
 
+def has_column(index: ShardIndex, column: Column) -> bool:
+    return column == KEYS or column.column in index.meta["columns"]
+
+
 def add_column(index: ShardIndex, column: Column, handle: int, url: str) -> None:
     """Computes a column from the unpacked tar that is open as `handle`."""
-    name = column_name(column)
     if isinstance(column, JsonField):
-        values = [column(sample) for sample in _stored(index, handle, url, whole=False)]
-        index.meta["columns"][name] = {}
-        index.arrays[name] = np.frombuffer(json.dumps(values).encode(), np.uint8)
-        return
+        return column.add(index, _stored(index, handle, url, whole=False))
+    assert isinstance(column, Measure)
+    name = column_name(column)
     sizes, codes = [], []
     problems: dict[str, int] = {}
     for sample in _stored(index, handle, url, whole=callable(column.spec)):
@@ -82,19 +81,17 @@ class SizeColumn:
 
     sides: Array
     lengths: Array
-    problems: dict[int, str]
+    problems: Problems
 
     @classmethod
     def read(cls, index: ShardIndex, column: Measure) -> SizeColumn:
         name = column_name(column)
-        codes, texts = index.arrays[f"{name} problem"], index.meta["columns"][name]["problems"]
-        problems = {int(row): texts[codes[row]] for row in np.flatnonzero(codes >= 0)}
+        problems = Problems.coded(index.arrays[f"{name} problem"], index.meta["columns"][name]["problems"])
         return cls(index.arrays[f"{name} sides"].copy(), index.arrays[f"{name} length"].copy(), problems)
 
     @classmethod
     def join(cls, parts: Sequence[SizeColumn]) -> SizeColumn:
-        starts = np.cumsum([0, *(len(part.lengths) for part in parts)]).tolist()
-        problems = {start + row: text for start, part in zip(starts, parts) for row, text in part.problems.items()}
+        problems = Problems.join((len(part.lengths), part.problems) for part in parts)
         return cls(np.concatenate([p.sides for p in parts]), np.concatenate([p.lengths for p in parts]), problems)
 
     @property
@@ -103,6 +100,10 @@ class SizeColumn:
 
 
 def read_column(index: ShardIndex, column: Column) -> Any:
-    if isinstance(column, JsonField):
-        return json.loads(index.arrays[column.column].tobytes())
-    return SizeColumn.read(index, column)
+    """A SizeColumn for a Measure, and Values for the others."""
+    return SizeColumn.read(index, column) if isinstance(column, Measure) else column.read(index)
+
+
+def join_column(parts: Sequence[Any]) -> Any:
+    """One column from what `read_column` gave for each shard."""
+    return parts[0].join(parts)

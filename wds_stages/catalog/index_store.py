@@ -18,7 +18,7 @@ from ..storage.remote import RemoteFile
 from ..storage.shard import Shard, edge_sum, file_version
 from ..storage.shard_cache import discard_copy, open_copy
 from ..storage.urls import INDEX_SUFFIX
-from .columns import Column, add_column
+from .columns import Column, add_column, has_column
 from .index import ShardIndex, scan
 
 
@@ -129,7 +129,7 @@ def _first_fresh(paths: Sequence[Path], stamp: Any, columns: Sequence[Column]) -
 
 
 def _lacking(index: ShardIndex, columns: Sequence[Column]) -> list[Column]:
-    return [column for column in columns if column.column not in index.meta["columns"]]
+    return [column for column in columns if not has_column(index, column)]
 
 
 def _scanned(shard: Shard, stamp: Any, file: BinaryIO, plain: bool) -> ShardIndex:

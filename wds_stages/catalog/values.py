@@ -1,0 +1,225 @@
+"""A column with one value a sample, as Python objects or, for SQL and manifests, as an Arrow array.
+
+Each kind keeps the form in which it was stored until it is asked, so only `arrow()` needs pyarrow.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..core.extras import need
+from ..core.shape import Array
+from .problems import Problems
+
+_SCALARS = {type(None), bool, int, float, str}
+
+
+def pyarrow(part: str = "") -> Any:
+    return need(f"pyarrow.{part}" if part else "pyarrow", "tables")
+
+
+@dataclass
+class Values:
+    """A sample that lacks the value has None. `problems` says, by row, why a value could not be read."""
+
+    problems: Problems = field(default_factory=Problems, kw_only=True)
+
+    @staticmethod
+    def join(parts: Sequence[Values]) -> Values:
+        """One column of the rows of several."""
+        return Chained(parts, problems=Problems.join((len(part), part.problems) for part in parts))
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tolist())
+
+    def tolist(self) -> list[Any]:
+        raise NotImplementedError
+
+    def arrow(self) -> Any:
+        """Values of no one Arrow type, such as numbers mixed with text, have the type JSON."""
+        return _typed(self.tolist())
+
+    def is_blank(self) -> bool:
+        """Whether no sample has a value."""
+        return all(value is None for value in self.tolist())
+
+    def text(self) -> Text:
+        """For a column of strings."""
+        return Text.of(self.tolist())
+
+
+@dataclass
+class JsonValues(Values):
+    """A JSON list, as an index holds it. As text it passes between processes however deep it is nested."""
+
+    document: bytes
+    rows: int
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def tolist(self) -> list[Any]:
+        return list(json.loads(self.document))
+
+    def arrow(self) -> Any:
+        pa, inner = pyarrow(), self.document[1:-1]
+        if b"." in inner and not inner.translate(None, b"0123456789.,-+e nul"):
+            # Floats, which Arrow parses several times as fast as Python.
+            words = pyarrow("compute").split_pattern(pa.array([inner.replace(b"null", b"nan")]), b", ").flatten()
+            return pa.array(words.cast(pa.float64()).to_numpy(), from_pandas=True)
+        return super().arrow()
+
+    def is_blank(self) -> bool:
+        return len(self.document) == 6 * self.rows and self.document.count(b"null") == self.rows
+
+
+@dataclass
+class Text(Values):
+    """Row i is the UTF-8 in `data[bounds[i]:bounds[i + 1]]`."""
+
+    data: Array
+    bounds: Array
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> Text:
+        encoded = [string.encode("utf-8", "surrogateescape") for string in strings]
+        return cls(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)], dtype=np.int64))
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def tolist(self, errors: str = "surrogateescape") -> list[Any]:
+        data = self.data.tobytes()
+        return [data[start:stop].decode("utf-8", errors) for start, stop in itertools.pairwise(self.bounds.tolist())]
+
+    def arrow(self) -> Any:
+        pa = pyarrow()
+        array = pa.LargeStringArray.from_buffers(len(self), pa.py_buffer(self.bounds), pa.py_buffer(self.data))
+        try:
+            array.validate(full=True)
+        except pa.ArrowInvalid:  # a file's name need not be UTF-8, and Arrow's text must
+            return pa.array(self.tolist("backslashreplace"), pa.large_string())
+        return array
+
+    def text(self) -> Text:
+        return self
+
+
+@dataclass
+class Runs(Values):
+    """Each of `values`, as many times in a row as `counts` says."""
+
+    values: Sequence[Any]
+    counts: Array
+
+    def __len__(self) -> int:
+        return int(self.counts.sum())
+
+    def tolist(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(map(itertools.repeat, self.values, self.counts.tolist())))
+
+    def arrow(self) -> Any:
+        codes = np.arange(len(self.values), dtype=np.int32).repeat(self.counts)
+        return _typed(self.values).take(codes)
+
+
+@dataclass
+class ArrowValues(Values):
+    array: Any
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def tolist(self) -> list[Any]:
+        values: list[Any] = self.array.to_pylist()
+        return [None if v is None else json.loads(v) for v in values] if is_json(self.array.type) else values
+
+    def arrow(self) -> Any:
+        return self.array
+
+    def is_blank(self) -> bool:
+        return bool(self.array.null_count == len(self.array))
+
+    def text(self) -> Text:
+        array = whole_array(self.array.cast(pyarrow().large_string()))
+        _, bounds, data = array.buffers()
+        return Text(
+            np.frombuffer(data or b"", np.uint8), np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)
+        )
+
+
+@dataclass
+class Chained(Values):
+    parts: Sequence[Values]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def tolist(self) -> list[Any]:
+        return [value for part in self.parts for value in part.tolist()]
+
+    def arrow(self) -> Any:
+        pa, arrays = pyarrow(), [part.arrow() for part in self.parts]
+        kind = common_type({array.type for array in arrays})
+        return pa.chunked_array([chunk for a in arrays for chunk in pa.chunked_array(as_type(a, kind)).chunks], kind)
+
+    def is_blank(self) -> bool:
+        return all(part.is_blank() for part in self.parts)
+
+    def text(self) -> Text:
+        parts = [part.text() for part in self.parts]
+        data = [np.empty(0, np.uint8), *(part.data[part.bounds[0] : part.bounds[-1]] for part in parts)]
+        lengths = np.concatenate([[0], *(np.diff(part.bounds) for part in parts)])
+        return Text(np.concatenate(data), lengths.cumsum())
+
+
+def whole_array(array: Any) -> Any:
+    """One Arrow array, from one that may be in chunks."""
+    return pyarrow().chunked_array(array).combine_chunks()
+
+
+def is_json(kind: Any) -> bool:
+    return isinstance(kind, pyarrow().JsonType)
+
+
+def common_type(kinds: Iterable[Any]) -> Any:
+    """The Arrow type that holds values of all these: float for int and float, and JSON where there is none."""
+    pa = pyarrow()
+    schemas = [pa.schema([("value", kind)]) for kind in (pa.null(), *kinds)]
+    try:
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return pa.json_()
+
+
+def as_type(array: Any, kind: Any) -> Any:
+    """`kind` is from `common_type`."""
+    if array.type == kind:
+        return array
+    return _as_json(array.to_pylist()) if is_json(kind) else array.cast(kind, safe=False)
+
+
+def _typed(values: Sequence[Any]) -> Any:
+    pa, kinds = pyarrow(), set(map(type, values)) - {type(None)}
+    if kinds == {list}:
+        kinds = set(map(type, itertools.chain.from_iterable(filter(None, values)))) - {type(None)}
+    # Left to itself, Arrow would fill in a dict's missing keys, and make 1.0 of True.
+    if kinds <= _SCALARS and (len(kinds) < 2 or kinds == {int, float}):
+        with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+            return pa.array(values)
+    return _as_json(values)
+
+
+def _as_json(values: Sequence[Any]) -> Any:
+    pa = pyarrow()
+    return pa.array([None if value is None else json.dumps(value, default=str) for value in values], pa.json_())
