@@ -4,6 +4,8 @@ import resource
 import unicodedata
 
 import pytest
+import safetensors.torch
+import torch
 import webdataset as wds
 
 import wds_stages as ws
@@ -136,3 +138,78 @@ def test_a_full_disk_is_a_clear_error_and_leaves_nothing(write, tmp_path, capsys
 def test_bad_patterns(tmp_path, pattern):
     with pytest.raises(ValueError, match="train-%06d"):
         ws.write_shards(tmp_path, pattern)
+
+
+def stored(sample):
+    return {name: data for name, data in sample.items() if name[:2] != "__" and name != "json"}
+
+
+def test_arrays_beside_a_picture_are_its_fields(write, capsys):
+    image = encode(noise(4, 4), "PNG")
+    files = {"a.png": image, "a.npz": b"1", "a.Text.NPY": b"2", "v1.x.png": image, "v1.x.safetensors": b"3"}
+    files |= {"b_0001x0002.png": image, "b_0001x0002_0640x0480_sdxl.npz": b"4", "b_0001x0002_flux_te.npz": b"5"}
+    files |= {"b_0001x0002_te_outputs.npz": b"6", "v1.x.png.pt": b"7", "stats.npy": b"8"}
+    assert {name: stored(sample) for name, sample in write(files).items()} == {
+        "a.png": {"png": image, "npz": b"1", "text.npy": b"2"},
+        "v1.x.png": {"png": image, "safetensors": b"3", "pt": b"7"},
+        "b_0001x0002.png": {"png": image, "sdxl.npz": b"4", "flux_te.npz": b"5", "te_outputs.npz": b"6"},
+    }
+    assert "1 files are neither media nor beside any" in capsys.readouterr().out
+
+
+def test_a_folder_with_no_media_has_a_sample_for_each_stem_of_arrays(write):
+    files = {"a.latent.npy": b"1", "a.text.npy": b"2", "a.txt": b"a cat", "x.001.npy": b"3", "x.002.npy": b"4"}
+    assert {name: stored(sample) for name, sample in write(files | {"k_0640x0480_sd.npz": b"5"}).items()} == {
+        "a.latent.npy": {"latent.npy": b"1", "text.npy": b"2", "txt": b"a cat"},
+        "x.001.npy": {"npy": b"3"},
+        "x.002.npy": {"npy": b"4"},
+        "k_0640x0480_sd.npz": {"sd.npz": b"5"},
+    }
+
+
+def test_a_mask_is_a_field_when_asked_for(write, capsys):
+    image, mask = encode(noise(4, 6)), encode(noise(2, 3), "PNG")
+    assert set(write({"a.jpg": image, "a.MASK.png": mask, "b.jpg": image})) == {"a.jpg", "a.MASK.png", "b.jpg"}
+    assert "pass --fields mask.png" in capsys.readouterr().out
+    samples = write({}, "--overwrite", "--fields", "mask.png,json")
+    assert {k: stored(v) for k, v in samples.items()} == {
+        "a.jpg": {"jpg": image, "mask.png": mask},
+        "b.jpg": {"jpg": image},
+    }
+    assert json.loads(samples["a.jpg"]["json"])["width"] == 6
+    assert write({}, "--overwrite", "--fields", "maks.png", status=1) == samples
+    assert "NAME.maks.png" in capsys.readouterr().err
+
+
+def test_a_programs_samples_are_encoded_by_their_endings(tmp_path):
+    batch = torch.arange(64 * 256.0).view(64, 256).bfloat16()
+    samples = [
+        {"__key__": f"k{n}", "__url__": "x", "pth": batch[n], "safetensors": {"z": batch[n]}, "txt": None}
+        | {"half.npy": batch[n].half(), "npz": {"z": [n]}, "cls": torch.tensor(n), "json": {"n": n}}
+        for n in range(3)
+    ]
+    written = ws.write_shards(iter(samples), tmp_path / "s-%d.tar", max_count=2)
+    assert sorted(os.listdir(tmp_path)) == ["s-0.tar", "s-0.tar.wsidx", "s-1.tar", "s-1.tar.wsidx"]
+    raw = list(wds.tarfile_to_samples()({"url": str(path)} for path in written.shards))
+    for n, (sample, back) in enumerate(zip(raw, wds.decode()(raw), strict=True)):
+        assert (back["__key__"], back["cls"], back["json"], back["npz"]["z"].tolist()) == (f"k{n}", n, {"n": n}, [n])
+        assert back["half.npy"].dtype == "float16" and "txt" not in back
+        assert torch.equal(back["pth"], batch[n]) and len(sample["pth"]) < 4000
+        assert torch.equal(safetensors.torch.load(sample["safetensors"])["z"], batch[n])
+    assert ws.write_shards([], tmp_path / "none-%d.tar").shards == []
+
+
+@pytest.mark.parametrize(
+    ("samples", "message"),
+    [
+        ([{"__key__": "a.b", "txt": "x"}], r"sample a\.b .*dots"),
+        ([{"__key__": "a", "txt": "x"}] * 2, "twice in a row"),
+        ([{"txt": "x"}, {"npy": torch.zeros(1).bfloat16()}], r"number 1 .*\.safetensors"),
+        ([{"latent": [1]}], "no handler found for latent"),
+        ([{"npz": torch.zeros(1)}], "needs a dict"),
+    ],
+)
+def test_a_sample_that_would_not_read_back_stops_the_write(tmp_path, samples, message):
+    with pytest.raises(ws.SampleError, match=message):
+        ws.write_shards(samples, tmp_path / "s-%d.tar")
+    assert os.listdir(tmp_path) == []
