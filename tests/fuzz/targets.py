@@ -17,7 +17,7 @@ from tests.helpers import ROOT, encode, noise, npy, tar_bytes, write_samples
 from wds_stages.catalog.columns import SizeColumn
 from wds_stages.catalog.index import ShardIndex, scan
 from wds_stages.core.problem import Problem
-from wds_stages.media.arrays import npy_shape
+from wds_stages.media.arrays.npy import npy_shape
 from wds_stages.media.audio.load import _wav_duration
 from wds_stages.media.image.header import read_header
 from wds_stages.media.measure import Measure

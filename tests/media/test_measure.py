@@ -106,3 +106,14 @@ def test_json_that_understates_a_token_count_is_caught():
     stage = ws.bucket_batched(ws.LengthBuckets(), budget=8, size="json.length")
     with pytest.raises(ws.SampleError, match="is 9 long, but its stated size"):
         list(stage([{"npy": npy(np.zeros(9)), "json": {"length": 4}}]))
+
+
+@pytest.mark.parametrize("given", [(44, 80), np.zeros((44, 80)).shape, torch.Size([44, 80]), Shape(44), {"height": 44}])
+def test_a_size_without_a_length_is_refused_where_lengths_count(given):
+    with pytest.raises(ws.SampleError, match=r"no length.*Shape\(length=\.\.\.\)"):
+        measured({}, "length", size=lambda _: given)
+
+
+@pytest.mark.parametrize("given", [Shape(width=80, length=44), Shape(width=80), Shape(9, 80, 1), Shape(length=1)])
+def test_a_whole_shape_keeps_its_width_where_lengths_count(given):
+    assert measured({}, "length", size=lambda _: given) == given

@@ -11,6 +11,7 @@ import numpy as np
 from ..core.problem import NOT_THE_SAMPLE, explain
 from ..core.shape import Array, Shape, Sizes
 from ..core.span import Span
+from ..media.kinds import REVISION
 from ..media.measure import Measure
 from .index import ShardIndex
 from .json_field import JsonField as JsonField
@@ -41,7 +42,15 @@ def column_name(column: Column) -> str:
 
 
 def has_column(index: ShardIndex, column: Column) -> bool:
-    return column == KEYS or column.column in index.meta["columns"]
+    """Whether the index keeps the column, and not from a probe that has since been corrected."""
+    kept = index.meta["columns"].get(column.column)
+    if kept is None or not isinstance(column, Measure):
+        return column == KEYS or kept is not None
+    if "revision" not in kept and callable(column.spec) and column.measures == "length":
+        # A function's pair, or Shape(n), was once taken for a length of 1.
+        sides, lengths = (index.arrays[f"{column.column} {part}"] for part in ("sides", "length"))
+        return not ((lengths == 1) & (sides[:, 0] > 1)).any()
+    return bool(kept.get("revision", 0) >= column.revision(index.meta["fields"], failed=bool(kept["problems"])))
 
 
 def add_column(index: ShardIndex, column: Column, handle: int, url: str) -> None:
@@ -62,7 +71,7 @@ def add_column(index: ShardIndex, column: Column, handle: int, url: str) -> None
         sizes.append(size)
         codes.append(code)
     seconds = any(isinstance(size.length, float) for size in sizes)
-    index.meta["columns"][name] = {"problems": list(problems)}
+    index.meta["columns"][name] = {"problems": list(problems), "revision": REVISION}
     index.arrays[f"{name} sides"] = np.array([size[:2] for size in sizes], np.int32).reshape(-1, 2)
     index.arrays[f"{name} length"] = np.array([size.length for size in sizes], np.float64 if seconds else np.int64)
     index.arrays[f"{name} problem"] = np.array(codes, np.int32)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.problem import Problem
 from ..media.kinds import BY_ENDING, extension
-from ..media.measure import json_value
+from ..media.paths import json_value
 from .index import ShardIndex
 from .problems import Problems
 from .values import JsonValues

@@ -6,7 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from ..core.problem import Problem
-from .kinds import ARRAY, BY_ENDING, IMAGE, extension, kind_of
+from .arrays import shape_of
+from .arrays.formats import PICKLE_ENDINGS, worth_opening
+from .kinds import ARRAY, BY_ENDING, IMAGE, extension, kind_of, opened
 
 # A name, with alternatives as in "jpg;png", or a position in a tuple.
 FieldSpec: TypeAlias = str | int
@@ -51,21 +53,53 @@ def find_field(
         if (name := named_field(fields, spec)) is None:
             raise Problem(f"has no field {spec!r}, only {_listing(fields)}; correct {argument}=")
         return name
-    names = [n for n in fields if n not in skip and not (isinstance(n, str) and n[:2] == "__")]
-    # Names decide wherever they can, so that no other field's bytes are read.
-    found = [n for n in names if (k := BY_ENDING.get(extension(n))) and k.name in kinds and fields[n] is not None]
-    if not found:
-        held = {n: kind for n in names if (kind := kind_of(n, fields[n]))}
-        found = [n for n in held if held[n].name in kinds]
-        if not found:
-            found = [n for n in held if held[n] is ARRAY]
-            if len(found) > 1 and IMAGE.name in kinds:
-                found = [n for n in found if getattr(fields[n], "ndim", 0) > 1] or found
+    names = sample_fields(fields, skip)
+    found = _by_name(names, kinds) or _by_value({name: fields[name] for name in names}, kinds)
     if len(found) > 1:
         raise Problem(f"has several media fields, {found}; say which with {argument}={found[0]!r}")
+    if not found and (pickled := [name for name in names if extension(name) in PICKLE_ENDINGS]):
+        raise Problem(
+            f"has no {' or '.join(kinds)} field, only {_listing(fields)}, and {pickled[0]!r} is a pickle, which is "
+            f"not opened, as that could run code; say where to look with {argument}="
+        )
     if not found:
         raise Problem(f"has no {' or '.join(kinds)} field, only {_listing(fields)}; name one with {argument}=")
     return found[0]
+
+
+def sample_fields(fields: Mapping[Any, Any], skip: Collection[Any] = ()) -> list[Any]:
+    """The names of the fields that hold something, less `__key__` and the like."""
+    return [n for n, v in fields.items() if v is not None and n not in skip and not (type(n) is str and n[:2] == "__")]
+
+
+def _by_name(names: list[Any], kinds: Collection[str]) -> list[Any]:
+    """Names decide wherever they can, so that no other field's bytes are read."""
+    found = [name for name in names if (kind := BY_ENDING.get(extension(name))) and kind.name in kinds]
+    if len(found) > 1:
+        return [name for name in found if extension(name) not in BY_ENDING[extension(name)].rare] or found
+    return found
+
+
+def _by_value(fields: Mapping[Any, Any], kinds: Collection[str]) -> list[Any]:
+    """The fields of these kinds, or else the arrays. What is plain comes before what is packed in another file."""
+    plain = {name: kind for name, value in fields.items() if (kind := kind_of(name, value))}
+    if found := [name for name, kind in plain.items() if kind.name in kinds]:
+        return found
+    arrays = {name: fields[name] for name, kind in plain.items() if kind is ARRAY}
+    if IMAGE.name not in kinds and arrays:
+        return list(arrays)
+    if found := _pictures(arrays):
+        return found
+    packed = {n: opened(n, v) for n, v in fields.items() if n not in plain and worth_opening(n, v)}
+    held = {name: kind for name, value in packed.items() if (kind := kind_of(name, value))}
+    if found := [name for name, kind in held.items() if kind.name in kinds]:
+        return found
+    inside = {name: packed[name] for name, kind in held.items() if kind is ARRAY}
+    return (_pictures(inside) if IMAGE.name in kinds else []) or [*arrays, *inside]
+
+
+def _pictures(arrays: Mapping[Any, Any]) -> list[Any]:
+    return [name for name, value in arrays.items() if len(shape_of(value) or ()) > 1]
 
 
 def check_spec(argument: str, spec: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from ..core.problem import Problem
 from ..core.shape import Measures, Shape
 
 
@@ -28,6 +29,8 @@ class Kind:
     name: str
     # The last part of the names of fields that hold it, in lower case.
     endings: tuple[str, ...] = ()
+    # Those of them that give way when a sample also has a field with one of the others.
+    rare: tuple[str, ...] = ()
     # Matches the first 16 bytes, for a field whose name says nothing.
     magic: re.Pattern[bytes]
     # The buckets that look for it when `size=` names no field.
@@ -59,6 +62,14 @@ class Kind:
     def check(self, data: bytes) -> None:
         """Raises unless all of it decodes."""
         self.decode(data)
+
+
+def extension(name: Any) -> str:
+    return name.rpartition(".")[2].lower() if isinstance(name, str) else ""
+
+
+def no_size(name: Any) -> Problem:
+    return Problem(f"has nothing in {name!r} whose size can be told; pass size= as another field or a function")
 
 
 def starts(*patterns: bytes) -> re.Pattern[bytes]:

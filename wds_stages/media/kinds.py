@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ..core.span import Span
-from .array.kind import Arrays
+from .arrays.formats import outline
+from .arrays.kind import Arrays
 from .audio.kind import Audio
 from .image.kind import Images
 from .kind import Kind
+from .kind import extension as extension
 from .video.kind import Video
 
 IMAGE, AUDIO, VIDEO, ARRAY = Images(), Audio(), Video(), Arrays()
@@ -17,11 +19,7 @@ KINDS: tuple[Kind, ...] = (IMAGE, AUDIO, VIDEO, ARRAY)
 # An array's ending does not tell: the file may hold one number, or a picture, or no array at all.
 BY_ENDING = {ending: kind for kind in KINDS if kind.measures for ending in kind.endings}
 REVISION = max([1, *(revision for kind in KINDS for revision in kind.revised.values())])
-_NOT_MEDIA = frozenset({"txt", "text", "cls", "caption"})
-
-
-def extension(name: Any) -> str:
-    return name.rpartition(".")[2].lower() if isinstance(name, str) else ""
+NOT_MEDIA = frozenset({"txt", "text", "cls", "caption"})
 
 
 def kind_of(name: Any, value: Any) -> Kind | None:
@@ -30,6 +28,13 @@ def kind_of(name: Any, value: Any) -> Kind | None:
     if suffix in BY_ENDING:
         return None if value is None else BY_ENDING[suffix]
     if isinstance(value, (bytes, Span)):
-        head = b"" if suffix in _NOT_MEDIA else value[:16]
+        head = b"" if suffix in NOT_MEDIA else value[:16]
         return next((kind for kind in KINDS if kind.magic.match(head)), None)
     return next((kind for kind in KINDS if kind.holds(value)), None)
+
+
+def opened(name: Any, value: Any) -> Any:
+    """A field's outline, in which a `.ten` file of one array is that array."""
+    value = outline(name, value)
+    lone = type(value) is list and len(value) == 1 and hasattr(value[0], "shape")
+    return value[0] if lone and extension(str(name).removesuffix(".gz")) in ("ten", "tb") else value

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import numbers
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, get_args
+
+import numpy as np
 
 from ..core.problem import Problem
 from ..core.shape import Measures, Shape
 from ..core.span import Span
+from .arrays.kind import arrays_in, by_axes, check_axes
+from .arrays.npy import is_npy
+from .arrays.stored import Stored
 from .audio.load import SLACK_SECONDS, longer_than_stated
-from .fields import FieldSpec, check_spec, fields_of, find_field, named_field
-from .kinds import KINDS, kind_of
+from .fields import FieldSpec, check_spec, fields_of, find_field, named_field, sample_fields
+from .kind import Wanted
+from .kinds import ARRAY, BY_ENDING, KINDS, NOT_MEDIA, REVISION, extension, kind_of, opened
+from .paths import split_path, value_at
 from .probe import probe
 
 SizeSpec: TypeAlias = FieldSpec | Mapping[str, str] | Callable[[Any], Any] | None
 
 _LOOKED_FOR = {m: [kind.name for kind in KINDS if m in kind.measures] for m in get_args(Measures)}
+# Fields whose reading has never changed: a sample of these alone that failed once would fail again.
+_SETTLED = NOT_MEDIA | {"jpg", "jpeg", "json", "npy"}
 # A length in JSON has no unit but its name. These say when it can be compared with the media's own.
 _SECONDS = re.compile(r"dur|sec", re.IGNORECASE)
 _COUNTS = re.compile(r"len|token|frame", re.IGNORECASE)
@@ -29,13 +39,19 @@ _COUNTS = re.compile(r"len|token|frame", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Measure:
-    """Gives a sample's Shape, or raises. `prefer` is the transform's field, tried when `spec` is None."""
+    """Gives a sample's Shape, or raises.
+
+    When `spec` is None, the transform's field `prefer` is tried first, and its companions `skip` never. With
+    `axes`, as in "CHW", the size is an array's. `fps` is the rate at which a clip's frames are counted.
+    """
 
     spec: SizeSpec = None
     measures: Measures = "any"
     prefer: FieldSpec | None = None
     skip: tuple[FieldSpec, ...] = ()
     size_id: str | None = None
+    axes: str | None = None
+    fps: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.spec, Mapping):
@@ -48,6 +64,8 @@ class Measure:
                 )
         elif not callable(self.spec):
             check_spec("size", self.spec)
+        if self.axes is not None:
+            check_axes(self.axes)
         if self.size_id is not None and not callable(self.spec):
             raise ValueError("size_id names a function given as size=; other sizes are kept without one")
 
@@ -57,17 +75,71 @@ class Measure:
         if callable(self.spec):
             return None if self.size_id is None else f"size function {self.size_id}"
         spec = dict(self.spec) if isinstance(self.spec, Mapping) else self.spec
-        return "size " + json.dumps([self.measures, spec, self.prefer, self.skip], sort_keys=True)
+        unusual = {name: value for name, value in self.wanted._asdict().items() if name != "measures" and value}
+        parts = [self.measures, spec, self.prefer, self.skip, *([unusual] if unusual else [])]
+        return "size " + json.dumps(parts, sort_keys=True)
+
+    @functools.cached_property
+    def wanted(self) -> Wanted:
+        return Wanted(self.measures, self.axes, self.fps)
+
+    def stands_for(self, fields: Collection[str]) -> Measure:
+        """The simplest Measure that gives the same sizes to samples whose fields have these names.
+
+        An index often holds the default sizes already, but those may be of another field than the transform's.
+
+        >>> Measure(None, "picture", prefer="jpg").stands_for(["jpg", "txt"]).prefer is None
+        True
+        >>> Measure(None, "picture", prefer="npy").stands_for(["npy", "thumb.jpg"]).prefer
+        'npy'
+        """
+        if self.spec is not None or any(name in fields for name in self.skip):
+            return self
+        preferred = _among(self.prefer, fields)
+        rivals = self._named(fields) or [name for name in fields if extension(name) not in NOT_MEDIA]
+        alone = len(rivals) == 1 and rivals == preferred and self.axes is None
+        return replace(self, prefer=None, skip=()) if alone or not preferred else self
+
+    def revision(self, fields: Collection[str], *, failed: bool = False) -> int:
+        """The least revision of the probes whose sizes hold, in a shard with these fields.
+
+        `failed` says that some samples could not be measured then.
+        """
+        if callable(self.spec):
+            return 0
+        least = int(failed and any(extension(name) not in _SETTLED for name in fields))
+        if self._paths(dict.fromkeys(fields, b"")) is not None:
+            return least
+        read = _among(self.spec, fields) or _among(self.prefer, fields) or self._named(fields) or fields
+        for ending in {extension(name) for name in read if name not in self.skip} - _SETTLED:
+            if ending in BY_ENDING:
+                least = max(least, BY_ENDING[ending].revised.get(ending, 0))
+            elif ending not in ARRAY.endings:  # it could hold anything
+                least = REVISION
+        return least
+
+    def locate(self, sample: Any) -> tuple[Any, list[str]] | None:
+        """The field that is measured, and the steps to an array inside it. None for a function, or two paths."""
+        if callable(self.spec) or isinstance(self.spec, Mapping):
+            return None
+        fields = fields_of(sample)
+        return split_path(fields, str(self.spec)) if self._paths(fields) else (self._field(fields), [])
 
     def __call__(self, sample: Any) -> Shape:
         if callable(self.spec):
             given = self.spec(sample)
             if self.measures == "picture" and isinstance(given, numbers.Real):
                 raise Problem(f"was given the size {given!r}; make size= return a Shape with height and width")
-            return self._checked(_as_size(given))
+            size = _as_size(given)
+            if self.measures == "length" and _lacks_length(given, size):
+                raise Problem(
+                    f"was given the size {given!r}, which has no length; make size= return a number, or "
+                    "Shape(length=...)"
+                )
+            return self._checked(size)
         fields = fields_of(sample)
         paths = self._paths(fields)
-        return self._checked(self._from_media(fields) if paths is None else self._from_json(fields, paths))
+        return self._checked(self._from_media(fields) if paths is None else self._at_paths(fields, paths))
 
     def verify(self, sample: Any, shape: Shape) -> None:
         """Raises if JSON understated this sample's length, so that it would overfill a batch of `shape`."""
@@ -88,21 +160,46 @@ class Measure:
             return self.spec
         if not isinstance(self.spec, str) or "." not in self.spec or named_field(fields, self.spec) is not None:
             return None
-        return {"length": self.spec} if "json." in self.spec or self.spec.partition(".")[0] in fields else None
+        return {"length": self.spec} if "json." in self.spec or split_path(fields, self.spec) else None
 
-    def _from_media(self, fields: Mapping[Any, Any], *, named: bool = True) -> Shape:
+    def _named(self, fields: Collection[str]) -> list[str]:
+        """Those whose names say that they are media of a kind that is looked for."""
+        return [n for n in fields if (kind := BY_ENDING.get(extension(n))) and self.measures in kind.measures]
+
+    def _field(self, fields: Mapping[Any, Any], *, named: bool = True) -> Any:
         spec = self.spec if named and isinstance(self.spec, (str, int)) else None
         if spec is None and self.prefer is not None:
             spec = named_field(fields, self.prefer)
-        name = find_field(fields, spec, _LOOKED_FOR[self.measures], "size", self.skip)
-        return probe(name, fields[name], self.measures)
+        return find_field(fields, spec, _LOOKED_FOR[self.measures], "size", self.skip)
 
-    def _from_json(self, fields: Mapping[Any, Any], paths: Mapping[str, str]) -> Shape:
+    def _from_media(self, fields: Mapping[Any, Any], *, named: bool = True) -> Shape:
+        if self.axes is not None and not (named and self.spec is not None) and not _among(self.prefer, fields):
+            return by_axes(self._arrays(fields), self.axes)
+        name = self._field(fields, named=named)
+        return probe(name, fields[name], self.wanted)
+
+    def _arrays(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Every array in a sample, by its path."""
+        names = [name for name in sample_fields(fields, self.skip) if extension(name) not in BY_ENDING]
+        worth = [n for n in names if extension(n) in (*ARRAY.endings, "gz") or not isinstance(fields[n], (bytes, Span))]
+        worth += [name for name in names if name not in worth and is_npy(fields[name])]
+        found = {path: array for name in worth for path, array in arrays_in(name, opened(name, fields[name]))}
+        if not found:
+            raise Problem(f"has no array, only {names}; name one with size=")
+        return found
+
+    def _at_paths(self, fields: Mapping[Any, Any], paths: Mapping[str, str]) -> Shape:
+        parsed: dict[str, Any] = {}
+        values = {axis: value_at(fields, path, parsed) for axis, path in paths.items()}
+        if isinstance(self.spec, str):
+            if getattr(values["length"], "ndim", 0):
+                return ARRAY.size(self.spec, values["length"], self.wanted)
+            files = [name for name in parsed if extension(name) in ARRAY.endings and values["length"] is None]
+            if inside := [path for name in files for path, _ in arrays_in(name, parsed[name])]:
+                raise Problem(f"has no array {self.spec!r}, only {inside}; correct size=")
         if self.measures == "picture" and "height" not in paths:
             raise Problem('needs two paths for its size; pass size={"height": "json.h", "width": "json.w"}')
-        parsed: dict[str, Any] = {}
-        values = {axis: json_value(fields, path, parsed) for axis, path in paths.items()}
-        values = {axis: len(v) if isinstance(v, list) and axis == "length" else v for axis, v in values.items()}
+        values = {axis: _plain(value, axis) for axis, value in values.items()}
         path = paths.get("length", "").partition(".")[2]
         if not all(map(_usable, values.values())):
             try:
@@ -131,30 +228,27 @@ class Measure:
         return size
 
 
-def json_value(fields: Mapping[Any, Any], path: str, parsed: dict[str, Any]) -> Any:
-    """The value at a path such as "json.image.width", or None. `parsed` keeps documents between calls."""
-    parts = path.split(".")
-    for cut in range(len(parts), 0, -1):
-        if (name := ".".join(parts[:cut])) in fields:
-            if name not in parsed:
-                parsed[name] = _document(fields[name])
-            value = parsed[name]
-            for part in parts[cut:]:
-                if isinstance(value, list) and part.isdecimal() and int(part) < len(value):
-                    value = value[int(part)]
-                else:
-                    value = value.get(part) if isinstance(value, (dict, Mapping)) else None
-            return value
-    return None
+def _among(spec: Any, fields: Collection[Any]) -> list[Any]:
+    """Those of a field's alternatives that are among these names."""
+    return [name for name in (spec.split(";") if isinstance(spec, str) else [spec]) if name in fields]
 
 
-def _document(value: Any) -> Any:
-    if not isinstance(value, (bytes, Span)):
-        return value
-    try:
-        return json.loads(value[:])
-    except (ValueError, RecursionError):
-        return None
+def _plain(value: Any, axis: str) -> Any:
+    """A number for an array of no axes, and a sequence's length for a length."""
+    if getattr(value, "ndim", None) == 0:
+        return (value.load() if isinstance(value, Stored) else value).item()
+    if axis == "length" and (isinstance(value, list) or hasattr(value, "shape")):
+        return len(value) if isinstance(value, list) else value.shape[0]
+    return value
+
+
+def _lacks_length(given: Any, size: Shape) -> bool:
+    """A pair, or `Shape(n)`, whose n is a height. A picture of one frame has a width too."""
+    if isinstance(given, Mapping):
+        return "length" not in given
+    if isinstance(given, Shape):
+        return size.height > 1 and (size.width, size.length) == (1, 1) and not isinstance(size.length, float)
+    return np.shape(given) == (2,)
 
 
 def _usable(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MappingProxyType
 from typing import Any
 
 from PIL import Image
@@ -10,7 +11,7 @@ from ...core.problem import Problem
 from ...core.shape import Shape
 from ...core.span import Span
 from ..arrays import picture_size, shape_of
-from ..kind import Kind, Wanted, starts
+from ..kind import Kind, Wanted, no_size, starts
 from .decode import Picture
 from .header import header_of, read_header
 
@@ -28,6 +29,7 @@ class Images(Kind):
         rb"....ftyp(avi[fs]|heic|mif1)",
     )
     measures = ("picture", "any")
+    revised = MappingProxyType({"png": 1, "gif": 1, "webp": 1})
 
     def holds(self, value: Any) -> bool:
         return isinstance(value, Image.Image)
@@ -41,7 +43,7 @@ class Images(Kind):
             return Shape(*header_of(value).shown)
         if isinstance(value, (bytes, Span)):
             return Shape(*read_header(value).shown)
-        raise Problem(f"has nothing in {name!r} whose size can be told; pass size= as another field or a function")
+        raise no_size(name)
 
     def metadata(self, size: Shape) -> dict[str, float]:
         return {"height": size.height, "width": size.width}

@@ -2,31 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..core.problem import Problem, unreadable
-from ..core.shape import Array, Shape
-from ..core.span import Encoded, Span, as_file
-
-NPY = b"\x93NUMPY"
-
-
-def is_npy(value: Any) -> bool:
-    return isinstance(value, (bytes, Span)) and value[:6] == NPY
-
-
-def npy_shape(data: Encoded) -> tuple[int, ...]:
-    # NumPy's own reader evaluates the header as Python, which takes longer than loading a small array.
-    width = 2 if data[6:7] == b"\1" else 4
-    header = data[8 + width : 8 + width + int.from_bytes(data[8 : 8 + width], "little")]
-    found = re.search(rb"'shape':\s*\(([\dL, ]{0,400})\)", header) if data[:6] == NPY else None
-    if found is None:
-        raise unreadable(".npy file", data[:16])
-    return tuple(map(int, re.findall(rb"\d+", found[1])))
+from ...core.problem import Problem
+from ...core.shape import Array, Shape
+from .npy import is_npy as is_npy
+from .npy import npy_shape, npy_view
 
 
 def shape_of(value: Any) -> tuple[int, ...] | None:
@@ -39,8 +23,7 @@ def shape_of(value: Any) -> tuple[int, ...] | None:
 def as_array(value: Any) -> Array:
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    array: Array = np.load(as_file(value), allow_pickle=False) if is_npy(value) else np.asarray(value)
-    return array
+    return npy_view(value[:]) if is_npy(value) else np.asarray(value)
 
 
 def picture_axes(shape: tuple[int, ...], tensor: bool) -> tuple[int | None, int, int, int | None]:
@@ -60,7 +43,9 @@ def picture_axes(shape: tuple[int, ...], tensor: bool) -> tuple[int | None, int,
 def picture_size(value: Any) -> Shape:
     """The size of an array that holds an image or a clip."""
     shape = shape_of(value) or ()
-    frames, height, width, _ = picture_axes(shape, isinstance(value, torch.Tensor))
+    frames, height, width, _ = picture_axes(
+        shape, isinstance(value, torch.Tensor) or getattr(value, "is_tensor", False)
+    )
     return Shape(shape[height], shape[width], 1 if frames is None else shape[frames])
 
 

@@ -1,1 +1,0 @@
-"""Arrays: tokens, features and latents."""

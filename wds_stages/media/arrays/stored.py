@@ -1,0 +1,72 @@
+"""An array inside a file: its shape now, and its values only when asked."""
+
+from __future__ import annotations
+
+import struct
+import zipfile
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.limits import limit, past
+from ...core.problem import Problem
+from ...core.shape import Array
+from ...core.span import Encoded, as_file
+
+
+class Stored:
+    """Stands where a decoder would put an array, or a tensor if `is_tensor`. `load` gives a tensor."""
+
+    __slots__ = ("is_tensor", "load", "ndim", "shape")
+
+    def __init__(self, shape: tuple[int, ...], load: Callable[[], Any], *, is_tensor: bool = False) -> None:
+        self.shape, self.ndim, self.load, self.is_tensor = shape, len(shape), load, is_tensor
+
+
+def part(data: Encoded, start: int, size: int) -> bytes | memoryview:
+    """Some of the data, which is not copied if it is in memory."""
+    if not 0 <= start <= start + size <= len(data):
+        raise Problem("has an array file that is cut short; write it again or remove it")
+    return memoryview(data)[start : start + size] if isinstance(data, bytes) else data[start : start + size]
+
+
+def shared_tensor(array: Array) -> torch.Tensor:
+    """A tensor over a read-only array's memory, of which torch would otherwise warn. It must not be written to."""
+    interface = array.__array_interface__
+    interface["data"] = (interface["data"][0], False)
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))
+
+
+def flat_tensor(data: bytes | memoryview, dtype: torch.dtype) -> torch.Tensor:
+    return shared_tensor(np.frombuffer(data, np.uint8)).view(dtype) if len(data) else torch.empty(0, dtype=dtype)
+
+
+class Archive:
+    """A zip file, as `.npz` and `.pth` are."""
+
+    def __init__(self, data: Encoded) -> None:
+        self._data, self.zip = data, zipfile.ZipFile(as_file(data))
+
+    def content(self, name: str) -> bytes | memoryview:
+        entry = self.zip.getinfo(name)
+        if entry.compress_type != zipfile.ZIP_STORED:
+            if entry.file_size > limit("member_bytes"):
+                raise Problem(f"has a compressed array whose size in bytes is {past('member_bytes')}")
+            return self.zip.read(entry)
+        return part(self._data, self._start(entry), entry.file_size)
+
+    def head(self, name: str, size: int) -> bytes:
+        entry = self.zip.getinfo(name)
+        if entry.compress_type != zipfile.ZIP_STORED:
+            with self.zip.open(entry) as file:
+                return file.read(size)
+        start = self._start(entry)
+        return self._data[start : start + min(size, entry.file_size)]
+
+    def _start(self, entry: zipfile.ZipInfo) -> int:
+        """A member follows its own header: 30 bytes, which end with the lengths of a name and of extras."""
+        at = entry.header_offset
+        return int(at + 30 + sum(struct.unpack("<HH", self._data[at + 26 : at + 30])))
