@@ -1,0 +1,191 @@
+"""An epoch of packed rows: patterns become rows, rows go to steps and ranks, and samples are dealt into the slots."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..core.seeds import generator
+from ..core.shape import Array
+from .order import ranges
+from .packing import Histogram, Pattern, classify, pack
+
+# With fewer samples a class than this, dealing alone would leave too many row-mates together.
+_THIN, _REPACKS = 32, 6
+# A sample is first offered the slots of its own stretch of the reading order, which has this many for each class.
+_STRETCH, _LEAST_STRETCH, _MOST_GROUPS = 32, 4096, 1 << 24
+
+
+@dataclass(frozen=True)
+class RowSettings:
+    capacity: float
+    rows: int  # in a batch
+    max_samples: int | None
+    remainder: str
+
+    def patterns(self, histogram: Histogram, rng: np.random.Generator | None = None) -> list[Pattern]:
+        """Without `rng`, the packing that sets the length of every epoch."""
+        return pack(histogram, self.capacity, self.max_samples, rng or generator("patterns"))
+
+    def layers(self, patterns: list[Pattern], world_size: int) -> int:
+        """The rows that each rank takes."""
+        if self.remainder == "drop":
+            return count_rows(patterns) // (self.rows * world_size) * self.rows
+        return -(-count_rows(patterns) // world_size)
+
+    def steps(self, histogram: Histogram, world_size: int) -> int:
+        return -(-self.layers(self.patterns(histogram), world_size) // self.rows)
+
+
+@dataclass
+class PackedRows:
+    samples: Array  # by rank, step, row and slot
+    counts: Array  # ranks × steps × rows: the samples in each row, 0 where there is no row
+
+
+def count_rows(patterns: list[Pattern]) -> int:
+    return sum(pattern.copies for pattern in patterns)
+
+
+def pack_epoch(
+    lengths: Array,
+    settings: RowSettings,
+    cost: Callable[[float], float],
+    world_size: int,
+    rng: np.random.Generator | None,
+    *,
+    local: bool,
+) -> PackedRows:
+    """Packs samples, which are given and numbered in reading order. `local` keeps them near their place in it.
+
+    >>> packed = pack_epoch(np.array([6, 4, 9, 1]), RowSettings(10, 1, None, "partial"), abs, 2, None, local=True)
+    >>> sorted(packed.samples.reshape(2, 2).tolist())
+    [[0, 1], [2, 3]]
+    """
+    classes, histogram = classify(lengths)
+    patterns = settings.patterns(histogram)
+    layers = settings.layers(patterns, world_size)
+    if not layers:
+        return PackedRows(np.empty(0, np.int64), np.empty((world_size, 0, settings.rows), np.int64))
+    wanted = count_rows(patterns) if settings.remainder == "drop" else layers * world_size
+    if rng and len(lengths) < _THIN * len(histogram.tops):
+        fresh = (settings.patterns(histogram, rng) for _ in range(_REPACKS))
+        patterns = next((other for other in fresh if count_rows(other) <= wanted), patterns)
+    costs = [cost(top) for top in histogram.tops.tolist()]
+    patterns = [*_divided(patterns, costs, wanted - count_rows(patterns)), Pattern([], 0)]
+    pattern_costs = np.array([sum(costs[slot] for slot in pattern.classes) for pattern in patterns])
+    rows = _by_falling_cost(patterns, pattern_costs, layers * world_size, rng).reshape(layers, world_size)
+    rows = _balanced(_in_steps(rows, settings.rows, rng), pattern_costs, rng).transpose(2, 0, 1)
+    sizes = np.array([len(pattern.classes) for pattern in patterns])
+    slots = np.fromiter(itertools.chain.from_iterable(pattern.classes for pattern in patterns), classes.dtype)
+    counts = sizes[rows]
+    slots = slots[ranges((np.cumsum(sizes) - sizes)[rows].ravel(), counts.ravel())]
+    return PackedRows(_dealt(classes, slots, counts.sum(2), len(costs), rng, local), counts)
+
+
+def _divided(patterns: list[Pattern], costs: list[float], more: int) -> list[Pattern]:
+    """Makes `more` rows by halving the dearest, so that no rank is left without one while samples remain."""
+    if not more:
+        return patterns
+
+    def entry(classes: list[int], copies: int) -> tuple[bool, float, list[int], int]:
+        return len(classes) == 1, -sum(costs[slot] for slot in classes), classes, copies
+
+    heap = [entry(*pattern) for pattern in patterns]
+    heapq.heapify(heap)
+    while more and len(heap[0][2]) > 1:
+        classes, copies = heapq.heappop(heap)[2:]
+        halved = min(more, copies)
+        more -= halved
+        for part, count in ((classes, copies - halved), (classes[::2], halved), (classes[1::2], halved)):
+            if count:
+                heapq.heappush(heap, entry(part, count))
+    return [Pattern(classes, copies) for _, _, classes, copies in heap]
+
+
+def _by_falling_cost(patterns: list[Pattern], costs: Array, count: int, rng: np.random.Generator | None) -> Array:
+    """The pattern of each of `count` rows. Rows too many are dropped at random, and rows missing are -1."""
+    order = np.argsort(-costs, kind="stable")
+    rows = order.repeat(np.array([pattern.copies for pattern in patterns])[order])
+    if len(rows) > count:
+        return np.delete(rows, rng.choice(len(rows), len(rows) - count, replace=False)) if rng else rows[:count]
+    return np.pad(rows, (0, count - len(rows)), constant_values=-1)
+
+
+def _in_steps(layers: Array, rows: int, rng: np.random.Generator | None) -> Array:
+    """Steps × rows × ranks, from layers: sets of rows of like cost, one for each rank.
+
+    Each pattern is spread evenly over the epoch, so that every stretch of it has slots for all lengths.
+    """
+    firsts = np.flatnonzero(np.diff(layers[:, 0], prepend=-2))
+    runs = np.diff(firsts, append=len(layers))
+    within = ranges(np.zeros_like(runs), runs) + (rng or generator("steps")).random(len(layers))
+    times = within / runs.repeat(runs)
+    times[(layers < 0).any(1)] = 1  # only the last step may lack rows
+    layers = layers[np.argsort(times)]
+    return np.pad(layers, ((0, -len(layers) % rows), (0, 0)), constant_values=-1).reshape(-1, rows, layers.shape[1])
+
+
+def _balanced(steps: Array, costs: Array, rng: np.random.Generator | None) -> Array:
+    """Takes a step's layers from the most uneven on, and gives each one's dearest row to the least loaded rank."""
+    uneven = costs[steps[:, :, 0]] - costs[steps[:, :, -1]]
+    turns = np.argsort(-uneven, axis=1, kind="stable")
+    every = np.arange(len(steps))[:, None]
+    loads = rng.random(steps[:, 0].shape) * costs.max() * 1e-9 if rng else np.zeros(steps[:, 0].shape)
+    for turn in turns.T[:, :, None]:
+        ranks = np.argsort(loads, axis=1, kind="stable")
+        layer = steps[every[:, 0], turn[:, 0]]
+        steps[every, turn, ranks] = layer
+        loads[every, ranks] += costs[layer]
+    return steps
+
+
+def _dealt(
+    classes: Array, slots: Array, batches: Array, kinds: int, rng: np.random.Generator | None, local: bool
+) -> Array:
+    """The sample for each slot. `batches` (ranks × steps) counts the slots, which lie in that order.
+
+    The reading order is cut into one run a rank, and each run into stretches. A slot takes a sample of its class
+    from its own stretch; failing that from its rank's run; failing that the nearest that is left.
+    """
+    ranks, steps = batches.shape
+    stretches = max(1, min(steps, len(classes) // ranks // max(_LEAST_STRETCH, _STRETCH * kinds)))
+    cells = min(ranks * stretches, _MOST_GROUPS // kinds) if local else 1
+    sample_cells = np.arange(cells).repeat(np.diff(np.arange(cells + 1) * len(classes) // cells))
+    slot_cells = (np.arange(batches.size) * cells // batches.size).repeat(batches.ravel())
+    sample_groups, samples = _sorted(classes.astype(np.int64) * cells + sample_cells, rng)
+    slot_groups, places = _sorted(slots.astype(np.int64) * cells + slot_cells, None)
+    result = np.empty(len(slots), np.int64)
+    for width in (1, stretches, cells):
+        # A group is one class in `width` neighbouring cells. Both sides stay sorted as the groups widen.
+        groups = [
+            both if width == 1 else both - both % cells % width for both in (sample_groups, slot_groups)
+        ]
+        have, need = (np.bincount(side, minlength=kinds * cells) for side in groups)
+        matched = np.minimum(have, need)
+        taken, filled = _fronts(have, matched), _fronts(need, matched)
+        result[places[filled]] = samples[taken]
+        sample_groups, samples = sample_groups[~taken], samples[~taken]
+        slot_groups, places = slot_groups[~filled], places[~filled]
+    return result
+
+
+def _sorted(groups: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
+    """The groups in order, and the place that each came from. `rng` shuffles within groups."""
+    # One sort of packed keys is several times quicker than an argsort: group, random bits, place.
+    place_bits, low_bits = len(groups).bit_length(), 63 - _MOST_GROUPS.bit_length()
+    keys = groups << low_bits
+    keys |= np.arange(len(groups))
+    if rng:
+        keys |= rng.integers(1 << (low_bits - place_bits), size=len(keys)) << place_bits
+    keys.sort()
+    return keys >> low_bits, keys & ((1 << place_bits) - 1)
+
+
+def _fronts(sizes: Array, counts: Array) -> Array:
+    """True for the first `counts` entries of each run, given the runs' `sizes`."""
+    return np.tile([True, False], len(sizes)).repeat(np.stack([counts, sizes - counts], 1).ravel())
