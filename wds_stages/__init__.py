@@ -11,13 +11,16 @@ from .execution.stage import bucket_batched, multigrid_batched, multiscale_batch
 from .media.audio.load import load_audio
 from .media.collate import dict_collate
 from .media.image.fit import fit_image
+from .media.packed import pack_collate
 from .media.pad import dict_collate_and_pad
+from .media.patches import patch_collate
 from .media.video.fit import fit_video
 from .rules.buckets.aspect import AspectBuckets
 from .rules.buckets.assign import Buckets
 from .rules.buckets.length import LengthBuckets
 from .rules.buckets.saved import load_buckets
 from .rules.buckets.video import VideoBuckets
+from .rules.patch_grid import PatchGrid
 from .rules.pickled import keep_released_names
 from .rules.planner import plan_epoch
 from .rules.schedules.multigrid import Multigrid
@@ -42,6 +45,7 @@ __all__ = [
     "LengthBuckets",
     "MultiScale",
     "Multigrid",
+    "PatchGrid",
     "PlannedBatchSampler",
     "SampleError",
     "Schedule",
@@ -63,6 +67,8 @@ __all__ = [
     "loss_weight",
     "multigrid_batched",
     "multiscale_batched",
+    "pack_collate",
+    "patch_collate",
     "plan_epoch",
     "plan_report",
     "quadratic_cost",

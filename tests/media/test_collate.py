@@ -100,6 +100,50 @@ def test_padding_errors_name_the_sample(value, message):
         ws.dict_collate_and_pad("x", max_length=4)([{"x": [1]}, {"__key__": "k", "x": value}])
 
 
+@pytest.mark.parametrize("form", [np.array, torch.tensor])
+def test_padding_on_the_left_with_a_type_for_each_key(form):
+    samples = [{"ids": form([1, 2, 3]), "x": form([[0.5, 1.5]] * 2)}, {"ids": form([4]), "x": form([[2.5, 3.5]])}]
+    types = {"ids": np.int16, "x": torch.bfloat16}
+    batch = ws.dict_collate_and_pad(["ids", "x"], padding_side="left", value={"ids": 9}, dtype=types)(samples)
+    assert (batch["ids"].tolist(), batch["ids"].dtype) == ([[1, 2, 3], [9, 9, 4]], torch.int16)
+    assert (batch["x"][1].tolist(), batch["x"].dtype) == ([[0, 0], [2.5, 3.5]], torch.bfloat16)
+    assert batch["ids_mask"].tolist() == [[True, True, True], [False, False, True]]
+
+
+@pytest.mark.parametrize("values", [[1, 70_000], [1.5], [float("nan")]])
+def test_a_type_that_would_change_the_numbers_is_refused(values):
+    with pytest.raises(ws.SampleError, match=r"sample k .* cannot hold"):
+        ws.dict_collate_and_pad("ids", dtype=torch.int16)([{"ids": [1]}, {"__key__": "k", "ids": values}])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"value": {"lables": -100}}, "'lables', which is not among the keys"),
+        ({"dtype": {"id": "int32"}}, "'id', which is not among the keys"),
+        ({"value": -100, "dtype": torch.uint8}, "cannot hold the padding value"),
+        ({"padding_side": "front"}, "'right', 'left'"),
+    ],
+)
+def test_settings_that_would_be_ignored_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        ws.dict_collate_and_pad(["ids", "labels"], **options)
+
+
+def test_a_padding_value_with_a_fraction_is_kept():
+    assert ws.dict_collate_and_pad("x", value=0.5)([{"x": [1, 2]}, {"x": [3]}])["x"].tolist() == [[1, 2], [3, 0.5]]
+
+
+def test_a_key_finds_its_file_and_reaches_inside_a_dict():
+    text = torch.ones(2, 3, dtype=torch.bfloat16)
+    samples = [{"ids.npy": npy(np.arange(n)), "npz": {"text": text[:n], "n": n}} for n in (2, 1)]
+    batch = ws.dict_collate_and_pad(["ids", "npz.text"])(samples)
+    assert (sorted(batch), batch["ids"].tolist()) == (["ids", "ids_length", "ids_mask", "npz"], [[0, 1], [0, 0]])
+    inner = batch["npz"]
+    assert (inner["text"].dtype, inner["text"].sum((1, 2)).tolist()) == (torch.bfloat16, [6, 3])
+    assert (inner["text_length"].tolist(), inner["n"].tolist(), len(samples[1]["npz"]["text"])) == ([2, 1], [2, 1], 1)
+
+
 class InWorker(torch.utils.data.IterableDataset):
     def __iter__(self):
         yield ws.dict_collate([torch.zeros(3, 128, 128, dtype=torch.uint8)] * 2).is_shared()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,10 @@ def dict_collate(samples: Sequence[Any], *, keep: Collection[str] = ()) -> Any:
 
 def _column(values: list[Any], path: Any, keep: set[Any]) -> Any:
     first = values[0]
-    if path in keep or isinstance(first, (str, bytes, list, tuple)):
+    if path in keep or first is None or isinstance(first, (str, bytes, list, tuple)):
         return values
-    if all(isinstance(value, Mapping) for value in values):
-        names = dict.fromkeys(name for value in values for name in value)
+    if all(isinstance(value, (dict, Mapping)) for value in values):
+        names = dict.fromkeys(itertools.chain.from_iterable(values))
         return {
             name: _column([value.get(name) for value in values], name if path is None else f"{path}.{name}", keep)
             for name in names
@@ -66,8 +67,8 @@ def as_tensor(value: Any) -> torch.Tensor:
     return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
-def common_type(tensors: Sequence[torch.Tensor]) -> torch.dtype:
-    kinds = {tensor.dtype for tensor in tensors if tensor.numel()} or {tensors[0].dtype}
+def promoted(types: Iterable[torch.dtype]) -> torch.dtype:
+    kinds = set(types)
     if len(kinds) > 1:  # torch does not promote its wider unsigned types
         kinds = {torch.int64 if k in (torch.uint16, torch.uint32, torch.uint64) else k for k in kinds}
     return functools.reduce(torch.promote_types, kinds)
@@ -85,7 +86,7 @@ def empty_batch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if not tensors[0].is_cpu or any(tensor.requires_grad for tensor in tensors):
         return torch.stack(list(tensors))
-    batch = empty_batch((len(tensors), *tensors[0].shape), common_type(tensors))
+    batch = empty_batch((len(tensors), *tensors[0].shape), promoted(tensor.dtype for tensor in tensors))
     if batch.dtype == torch.uint8:  # NumPy is quicker at turning interleaved pixels into planes
         np.stack([tensor.numpy() for tensor in tensors], out=batch.numpy())
     else:

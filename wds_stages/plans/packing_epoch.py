@@ -162,9 +162,7 @@ def _dealt(
     result = np.empty(len(slots), np.int64)
     for width in (1, stretches, cells):
         # A group is one class in `width` neighbouring cells. Both sides stay sorted as the groups widen.
-        groups = [
-            both if width == 1 else both - both % cells % width for both in (sample_groups, slot_groups)
-        ]
+        groups = [both if width == 1 else both - both % cells % width for both in (sample_groups, slot_groups)]
         have, need = (np.bincount(side, minlength=kinds * cells) for side in groups)
         matched = np.minimum(have, need)
         taken, filled = _fronts(have, matched), _fronts(need, matched)

@@ -1,0 +1,92 @@
+"""Finds the sequences that a collate pads or packs, and collates what is left of the samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from ..core.errors import SampleError, sample_error
+from ..core.shape import Array
+from .arrays import as_array
+from .collate import dict_collate
+from .fields import FieldSpec, fields_of, key_and_url
+
+# A field's name, and the names inside it that lead to a value.
+Path: TypeAlias = tuple[FieldSpec, ...]
+Sequential: TypeAlias = Array | torch.Tensor
+
+
+def path_to(fields: Mapping[Any, Any], key: FieldSpec) -> Path | None:
+    """Where `key` is: a field of that name, its `.npy` file, or an entry of a dict, as in "npz.text"."""
+    if fields.get(key) is not None:
+        return (key,)
+    if not isinstance(key, str):
+        return None
+    if fields.get(stored := f"{key}.npy") is not None:
+        return (stored,)
+    outer, _, inner = key.rpartition(".")
+    path = path_to(fields, outer) if outer else None
+    holder = path and value_at(fields, path)
+    return (*path, inner) if path and isinstance(holder, Mapping) and holder.get(inner) is not None else None
+
+
+def value_at(fields: Any, path: Path) -> Any:
+    for name in path:
+        fields = fields[name]
+    return fields
+
+
+def sequence(sample: Any, key: FieldSpec, argument: str) -> Sequential:
+    """A sample's numbers under `key`. Encoded ones are viewed in place, so the result may be read-only."""
+    fields = fields_of(sample)
+    if (value := fields.get(key)) is None:
+        if (path := path_to(fields, key)) is None:
+            raise collate_error(sample, f"has no {key!r} to collate, only {list(fields)}; correct {argument}")
+        value = value_at(fields, path)
+    if type(value) is not bytes and isinstance(value, torch.Tensor):
+        return value
+    array = as_array(value)
+    if array.dtype.kind not in "biufc":
+        raise collate_error(sample, f"has a {key!r} that is no array of numbers; decode it first")
+    return array
+
+
+def collate_rest(samples: Sequence[Any], keys: Iterable[FieldSpec]) -> dict[Any, Any]:
+    """The other fields, collated. A field named as one of `keys` is None, and keeps its place."""
+    rest = [dict(fields_of(sample)) for sample in samples]
+    for key in keys:
+        stored = f"{key}.npy"
+        for fields in rest:
+            if fields.get(key) is not None:
+                fields[key] = None
+            elif fields.pop(stored, None) is None and (path := path_to(fields, key)):
+                holder = fields
+                for name in path[:-1]:
+                    holder[name] = dict(holder[name])
+                    holder = holder[name]
+                holder[path[-1]] = None
+    return dict(dict_collate(rest))
+
+
+def check_fits(values: Sequence[Sequential], samples: Sequence[Any], key: FieldSpec, kind: torch.dtype) -> None:
+    """Refuses numbers that a type of integers would silently change."""
+    if kind.is_floating_point or kind.is_complex:
+        return
+    low, high = integer_range(kind)
+    for value, sample in zip(values, samples):
+        array = as_array(value)
+        if array.size and array.dtype.kind != "b":
+            whole = array.dtype.kind in "iu" or bool(np.all(array % 1 == 0))
+            if not (whole and low <= array.min().item() and array.max().item() <= high):
+                raise collate_error(sample, f"has numbers in {key!r} that {kind} cannot hold; pass a wider dtype")
+
+
+def integer_range(kind: torch.dtype) -> tuple[int, int]:
+    return (0, 1) if kind == torch.bool else (torch.iinfo(kind).min, torch.iinfo(kind).max)
+
+
+def collate_error(sample: Any, problem: str) -> SampleError:
+    return sample_error(*key_and_url(sample), problem, hint=False)
