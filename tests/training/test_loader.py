@@ -14,7 +14,7 @@ import webdataset as wds
 import wds_stages as ws
 from tests.helpers import BUCKETS, ROOT, all_keys, image_stage, real_keys, streamed, summary, write_samples
 from wds_stages import Shape
-from wds_stages.catalog.reader import OpenShard
+from wds_stages.catalog.open_shard import OpenShard
 
 FIT = ws.fit_image(output="tensor", crop="random")
 
@@ -66,8 +66,8 @@ def test_the_state_is_small_plain_and_counts_only_what_was_handed_over(shards):
 
 def test_resuming_reads_nothing_that_it_skips(shards, monkeypatch):
     _, state = take(loaders(shards, 1, image_stage()), 20)
-    read, sample = [], OpenShard.sample
-    monkeypatch.setattr(OpenShard, "sample", lambda *arguments: read.append(1) or sample(*arguments))
+    read, sample = [], OpenShard.read
+    monkeypatch.setattr(OpenShard, "read", lambda shard, at: read.extend(at) or sample(shard, at))
     assert len(real_keys(*loaders(shards, 1, image_stage(), state))) == len(read) > 0
 
 

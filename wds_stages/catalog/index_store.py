@@ -6,20 +6,25 @@ import contextlib
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 from ..core.limits import limit
 from ..storage import arrayfile
 from ..storage.files import cache_home, digest, locked
+from ..storage.local import alike, stamp_of
 from ..storage.remote import RemoteFile
-from ..storage.shard import Shard, edge_sum, file_version
+from ..storage.shard import Shard
 from ..storage.shard_cache import discard_copy, open_copy
 from ..storage.urls import INDEX_SUFFIX
 from .columns import Column, add_column, has_column
 from .index import ShardIndex, scan
+from .likeness import serves
+
+T = TypeVar("T")
+Found: TypeAlias = tuple[Path, ShardIndex]
 
 
 @dataclass(frozen=True)
@@ -32,100 +37,153 @@ class IndexStore:
         """From a user's `index_dir` and `storage_options`."""
         return cls(None if index_dir is None else Path(index_dir).expanduser().absolute(), dict(options or {}))
 
-    def find(self, shard: Shard, stamp: Any, columns: Sequence[Column]) -> tuple[Path, ShardIndex] | None:
-        """An index of this state of the shard that has these columns."""
-        return _first_fresh(self._places(shard), stamp, columns)
+    def find(self, shard: Shard, stamp: Any, columns: Sequence[Column]) -> Found | None:
+        """An index of this shard as it is now, that has these columns."""
+        return next((found for found in self._fresh(shard, stamp) if not _lacking(found[1], columns)), None)
 
-    def build(
-        self, shard: Shard, stamp: Any, columns: Sequence[Column], *, wait: bool = True
-    ) -> tuple[Path, ShardIndex] | None:
+    def build(self, shard: Shard, stamp: Any, columns: Sequence[Column], *, wait: bool = True) -> Found | None:
         """Makes or extends the index. Without `wait`, gives None if another process is at it."""
         kept = [column for column in columns if column.column is not None]
-        target = self._target(shard)
-        with locked(target, wait=wait) as mine, contextlib.ExitStack() as stack:
-            if not mine:
+        targets = self._targets(shard)
+        with contextlib.ExitStack() as stack:
+            if not _at_first(targets, lambda path: stack.enter_context(locked(path, wait=wait)))[1]:
                 return None
-            opened = functools.cache(lambda: self._open(shard, stamp, stack))
+            found = self.find(shard, stamp, kept)
+            # The fullest, or the columns that one has gained over a read-only index would be lost.
+            known = found or max(self._fresh(shard, stamp), key=lambda at: len(at[1].meta["columns"]), default=None)
+            index = known[1] if known else self._borrowed(shard, stamp)
+            copy_stamp = stamp if index is None else index.meta["stamp"]
+            opened = functools.cache(lambda: self._open(shard, stamp, copy_stamp, stack))
 
             def add(index: ShardIndex, wanted: Sequence[Column]) -> None:
                 for column in _lacking(index, wanted):
-                    add_column(index, column, opened()[0].fileno(), shard.url)
+                    add_column(index, column, opened()[0].fileno(), shard.name)
 
-            found = self.find(shard, stamp, kept)
             if found is None:
-                # The target comes first, or the columns that it has gained over a read-only index would be lost.
-                base = _first_fresh([target, *self._places(shard)], stamp, ())
-                index = base[1] if base else self._uploaded(shard, stamp)
-                if index is None:
-                    index = _scanned(shard, stamp, *opened())
+                index = _scanned(shard, stamp, *opened()) if index is None else index
                 add(index, kept)
-                index.save(target)
-                found = target, index
+                found = _at_first(targets, index.save)[0], index
             add(found[1], columns)  # the rest are for this run alone
             return found
 
-    def _open(self, shard: Shard, stamp: Any, stack: contextlib.ExitStack) -> tuple[BinaryIO, bool]:
-        """The unpacked tar as a local file, and whether the shard's own bytes are those."""
-        if shard.is_plain_file():
-            file: BinaryIO = stack.enter_context(shard.open_file(2048))
-            if file_version(os.fstat(file.fileno())) != stamp["version"]:
-                raise shard.changed()
-            return file, True
-        file = stack.enter_context(open_copy(shard, stamp))
-        size = os.fstat(file.fileno()).st_size
-        plain = bool(shard.remote and shard.remote.status.size == size)
-        if plain and shard.has_ranges:
-            stack.callback(discard_copy, shard, stamp)  # epochs read such a shard by ranges
-        return file, plain
+    def refute(self, shard: Shard, path: Path, index: ShardIndex) -> None:
+        """Notes that a reader found other bytes than this index promised, so that the next start scans."""
+        refuted = ShardIndex(index.meta | {"stamp": index.meta["stamp"] | {"refuted": True}}, index.arrays)
+        with contextlib.suppress(OSError):
+            _at_first([place for place in (path, self._places(shard)[-1]) if _writable(place.parent)], refuted.save)
 
-    def _uploaded(self, shard: Shard, stamp: Any) -> ShardIndex | None:
-        """The index that lies beside a remote shard, if it is this shard's."""
-        if shard.remote is None or shard.name != shard.url:
+    def _fresh(self, shard: Shard, stamp: Any) -> Iterator[Found]:
+        """The indexes made for this very file or, failing those, for one that it is a copy of."""
+        others, exact = [], False
+        for path, index in _loaded(self._places(shard)):
+            if index.meta["stamp"] == stamp:
+                exact = True
+                yield path, index
+            else:
+                others.append((path, index))
+        if not exact and shard.path is not None and not _any_refuted(others):
+            yield from (found for found in others if serves(found[1], shard, stamp))
+
+    def _borrowed(self, shard: Shard, stamp: Any) -> ShardIndex | None:
+        """The index that lies beside a remote shard, or one that we keep for the place that a shard was copied from."""
+        if _any_refuted(_loaded(self._places(shard))):
             return None
-        if self.find(shard, stamp | {"refuted": True}, ()):
-            return None  # a reader found that the shard does not match it
+        if shard.remote is None:
+            kept = _loaded(self._by_name.get(_short_name(shard), [])) if shard.path else ()
+            return next((index for _, index in kept if serves(index, shard, stamp)), None)
+        address, mark, query = shard.url.partition("?") if shard.url.startswith("http") else (shard.url, "", "")
+        if not shard.name.endswith(query):
+            return None  # a signature is for one file
         try:
-            data = b"".join(RemoteFile(shard.url + INDEX_SUFFIX, self.options).blocks())
+            data = RemoteFile(address + INDEX_SUFFIX + mark + query, self.options).whole()
             index = ShardIndex.checked(*arrayfile.parse(data))
         except ValueError:  # missing, unreadable or damaged
             return None
-        made_for, (size, _, ranges) = index.meta["stamp"], shard.remote.status
-        if index.meta["damage"] or size is None or made_for.get("size") != size:
-            return None
-        if ranges and made_for.get("edges") != edge_sum(shard.remote.read, size):
+        if not serves(index, shard, stamp):
             return None
         index.meta["stamp"] = stamp
         return index
 
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        """The indexes in `index_dir` and the cache for each name that a shard may have."""
+        found: dict[str, list[Path]] = {}
+        for folder in filter(None, (self.index_dir, cache_home() / "indexes")):
+            for path in folder.glob(f"*{INDEX_SUFFIX}"):
+                found.setdefault(path.name.rpartition("-")[0], []).append(path)
+        return found
+
+    def _open(self, shard: Shard, stamp: Any, copy_stamp: Any, stack: contextlib.ExitStack) -> tuple[BinaryIO, bool]:
+        """The unpacked tar as a local file, and whether the shard's own bytes are those."""
+        if shard.is_plain_file():
+            file: BinaryIO = stack.enter_context(open(str(shard.path), "rb", 2048))  # noqa: SIM115
+            if not alike(stamp, stamp_of(file.fileno())):
+                raise shard.changed()
+            return file, True
+        file = stack.enter_context(open_copy(shard, copy_stamp))
+        size = os.fstat(file.fileno()).st_size
+        plain = bool(shard.remote and shard.remote.status.size == size)
+        if plain and shard.has_ranges:
+            stack.callback(discard_copy, shard, copy_stamp)  # epochs read such a shard by ranges
+        return file, plain
+
     def _places(self, shard: Shard) -> list[Path]:
         """Where an index may lie, in order of preference."""
-        name = re.sub(r"[^\w.-]", "_", shard.name.rpartition("/")[2], flags=re.ASCII)[-80:]
-        name = f"{name}-{digest(shard.identity)}{INDEX_SUFFIX}"
+        name = f"{_short_name(shard)}-{digest(shard.identity)}{INDEX_SUFFIX}"
         places = [] if self.index_dir is None else [self.index_dir / name]
         if shard.path is not None:
             places.append(Path(os.path.abspath(shard.path) + INDEX_SUFFIX))
         return [*places, cache_home() / "indexes" / name]
 
-    def _target(self, shard: Shard) -> Path:
-        places = self._places(shard)
-        for path in places[:1] if self.index_dir else places:
-            with contextlib.suppress(OSError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                # The mode counts too, since root may write to a folder that its owner made read-only.
-                if os.access(path.parent, os.W_OK) and path.parent.stat().st_mode & 0o222:
-                    return path
-        raise PermissionError(f"cannot write the index of {shard.name} to {path.parent}; pass another index_dir")
+    def _targets(self, shard: Shard) -> list[Path]:
+        """Where it may be written."""
+        places = self._places(shard)[: 1 if self.index_dir else None]
+        first = next((at for at, path in enumerate(places) if _writable(path.parent)), None)
+        if first is None:
+            raise PermissionError(
+                f"cannot write the index of {shard.name} to {places[-1].parent}; pass another index_dir"
+            )
+        return places[first:]
 
 
-def _first_fresh(paths: Sequence[Path], stamp: Any, columns: Sequence[Column]) -> tuple[Path, ShardIndex] | None:
+def _short_name(shard: Shard) -> str:
+    name = shard.name.partition("?")[0] if shard.url.startswith("http") else shard.name
+    return re.sub(r"[^\w.-]", "_", name.rpartition("/")[2], flags=re.ASCII)[-80:]
+
+
+def _writable(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        # The mode counts too, since root may write to a folder that its owner made read-only.
+        return bool(os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222)
+    return False
+
+
+def _at_first(paths: Sequence[Path], write: Callable[[Path], T]) -> tuple[Path, T]:
+    """Writes at the first of these places that has room, or raises why the first had none."""
+    errors: list[OSError] = []
     for path in paths:
-        with contextlib.suppress(OSError, ValueError):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return path, write(path)
+        except OSError as error:
+            errors.append(error)
+    raise errors[0] if errors else PermissionError("there is nowhere to write an index")
+
+
+def _loaded(paths: Iterable[Path]) -> Iterator[Found]:
+    for path in paths:
+        try:
             index = ShardIndex.checked(*arrayfile.load(path))
-            # Damage may be a limit that the user has since raised.
-            same_limits = not index.meta["damage"] or index.meta.get("limits") == _limits()
-            if index.meta["stamp"] == stamp and same_limits and not _lacking(index, columns):
-                return path, index
-    return None
+        except (OSError, ValueError):
+            continue
+        # Damage may be a limit that the user has since raised.
+        if not index.meta["damage"] or index.meta.get("limits") == _limits():
+            yield path, index
+
+
+def _any_refuted(indexes: Iterable[Found]) -> bool:
+    return any("refuted" in index.meta["stamp"] for _, index in indexes)
 
 
 def _lacking(index: ShardIndex, columns: Sequence[Column]) -> list[Column]:

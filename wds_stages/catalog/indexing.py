@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from functools import partial
@@ -19,12 +19,14 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from ..core.cpus import usable_cpus
-from ..core.errors import ShardError
+from ..core.errors import OutageError, ShardError
+from ..storage.local import renewing
 from ..storage.remote import CONNECTIONS
 from ..storage.shard import Shard
+from ..storage.threads import Background
 from ..storage.urls import local_path
 from .columns import Column, read_column
-from .index_store import IndexStore
+from .index_store import Found, IndexStore
 
 _MOST_PROCESSES = 16
 # Less than this is indexed before a pool of processes would have started.
@@ -80,9 +82,15 @@ def _visit(
     url: str, *, store: IndexStore, columns: Sequence[Column], read: bool, build: bool = True, wait: bool = True
 ) -> Indexed | None:
     shard = Shard(url, store.options)
-    try:
+
+    def look() -> Found | None:
         stamp = shard.stamp()
-        found = store.build(shard, stamp, columns, wait=wait) if build else store.find(shard, stamp, columns)
+        return store.build(shard, stamp, columns, wait=wait) if build else store.find(shard, stamp, columns)
+
+    try:
+        found = renewing(shard.name, look)
+    except OutageError:
+        raise
     except ShardError as error:
         return Indexed(None, [], [error])
     if found is None:
@@ -130,7 +138,7 @@ def _map(job: Callable[[str], Indexed | None], urls: Sequence[str], workers: int
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (job,))
         job = _run_adopted
     else:
-        pool = ThreadPoolExecutor(workers)
+        pool = Background(workers)
     try:
         yield from pool.map(job, urls)
     except BrokenProcessPool:

@@ -14,6 +14,7 @@ DEFAULTS = {
     "unpacked_bytes": 256 << 30,
     "cache_bytes": 64 << 30,
     "failures_in_a_row": 10_000,
+    "request_attempts": 7,
 }
 
 

@@ -6,6 +6,8 @@ import io
 import os
 from typing import Any, BinaryIO, TypeAlias
 
+from .errors import OutageError
+
 _WINDOW = 2048
 
 
@@ -32,9 +34,12 @@ Encoded: TypeAlias = bytes | Span
 
 def read_at(handle: int, size: int, offset: int) -> bytes:
     """os.pread, which stops at 2 GiB, made whole."""
-    data = os.pread(handle, size, offset)
-    while len(data) < size and (more := os.pread(handle, size - len(data), offset + len(data))):
-        data += more
+    try:
+        data = os.pread(handle, size, offset)
+        while len(data) < size and (more := os.pread(handle, size - len(data), offset + len(data))):
+            data += more
+    except OSError as error:  # which a probe would take for a damaged sample
+        raise OutageError(f"a shard could not be read ({error.strerror}); check its disk or its mount") from error
     return data
 
 

@@ -19,13 +19,12 @@ from webdataset.gopen import gopen, gopen_schemes
 
 from ..core.errors import ShardError
 from ..core.limits import limit, past
-from ..core.naming import shown
-from .remote import RemoteFile, file_system
+from ..core.naming import shown, unsigned, without_secrets
+from .local import LocalFile, file_version, stamp_of
+from .remote import RemoteFile, located
 from .urls import local_path
 
 _BUFFER = 1 << 17
-_EDGE = 1 << 14
-_SIGNING = re.compile(r"(?<=[?&])(X-(Amz|Goog)-[\w-]+|Signature|Expires|AWSAccessKeyId|Policy|sig|s[etpvr])=[^&\s]*")
 _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b\x08": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
@@ -34,25 +33,28 @@ _UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
 
 
 class Shard:
-    """A local file (`path`), a file that fsspec reads (`remote`), or a command's output (neither)."""
+    """A local file (`path`), a file on a server (`remote`), or a command's output (neither).
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    `url` may hold secrets; `name` does not. `version` is the one that a server must send.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any], version: str | None = None) -> None:
         self.url = url
         self.name = shown(url)
         self.path = local_path(url)
-        self.options = options
+        self.options, self._version = options, version
 
     @cached_property
     def remote(self) -> RemoteFile | None:
-        if self.path is not None or self.url.startswith("pipe:"):
+        scheme = located(self.url).partition(":")[0]
+        if self.path is not None or scheme == "pipe":
             return None
         try:
-            file_system(self.url, self.options)
+            return RemoteFile(self.url, self.options, self._version)
         except (ImportError, ValueError):
-            if gopen_schemes.get(self.url.partition(":")[0], _open_remote) is _open_remote:
+            if gopen_schemes.get(scheme, _open_remote) is _open_remote:
                 raise
             return None  # webdataset has a command for this scheme
-        return RemoteFile(self.url, self.options)
 
     @property
     def has_ranges(self) -> bool:
@@ -61,7 +63,7 @@ class Shard:
     @property
     def identity(self) -> str:
         """The same for this shard from any working folder, and under any signature."""
-        return _SIGNING.sub("", self.url) if self.path is None else os.path.abspath(self.path)
+        return unsigned(located(self.url)) if self.path is None else os.path.abspath(self.path)
 
     def stamp(self) -> dict[str, Any]:
         """Values that change when the shard does."""
@@ -71,18 +73,13 @@ class Shard:
             # All that can be known of a command is the state of the files it names.
             words = []
             with contextlib.suppress(ValueError):
-                words = [word for word in shlex.split(self.url.partition(":")[2]) if os.path.isfile(word)]
+                words = [word for word in shlex.split(located(self.url).partition(":")[2]) if os.path.isfile(word)]
             return {"size": None, "version": str([file_version(os.stat(word)) for word in words])}
-        with self.open_file() as file:
-            status = os.fstat(file.fileno())
-            edges = edge_sum(lambda start, stop: os.pread(file.fileno(), stop - start, start), status.st_size)
-        return {"size": status.st_size, "version": file_version(status), "edges": edges}
+        with self.open_file(1) as file:
+            return stamp_of(file.fileno())
 
     def open_file(self, buffer: int = _BUFFER) -> io.BufferedReader:
-        try:
-            return io.BufferedReader(io.FileIO(str(self.path)), buffer)
-        except OSError as error:
-            raise ShardError(f"shard {self.name} cannot be opened ({error.strerror}); check the path") from error
+        return io.BufferedReader(LocalFile(str(self.path), self.name), buffer)
 
     def is_plain_file(self) -> bool:
         """Whether members can be read in place, at their offsets."""
@@ -93,14 +90,18 @@ class Shard:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """The tar's bytes, front to back, unpacked."""
+        """The tar's bytes, front to back, unpacked. A file that was rewritten meanwhile is an error at the end."""
         with contextlib.ExitStack() as stack:
-            if self.path is not None:
-                stream = stack.enter_context(self.open_file())
+            file = None if self.path is None else stack.enter_context(LocalFile(self.path, self.name))
+            if file:
+                file.watch()
+                stream = stack.enter_context(io.BufferedReader(file, _BUFFER))
             else:
                 stream = stack.enter_context(_reader(self.remote.blocks() if self.remote else self._piped()))
             unpacker = _unpacker(stream.peek(16))
             yield stack.enter_context(_reader(self._unpacked(unpacker(stream)))) if unpacker else stream
+            if file:
+                file.check()
 
     def changed(self) -> ShardError:
         return ShardError(
@@ -115,12 +116,16 @@ class Shard:
                 while block := pipe.read(_BUFFER):
                     yield block
             except BaseException:
+                if command := getattr(pipe, "proc", None):
+                    command.terminate()  # closing waits for it, and it may be waiting for a server
                 with contextlib.suppress(OSError):
                     pipe.close()
                 raise
             pipe.close()
         except OSError as error:
-            raise ShardError(f"shard {self.name} failed ({error}); run the command to see why") from error
+            # webdataset's error repeats the command, secrets and all, before its exit status.
+            cause = without_secrets(str(error).rpartition("): ")[2].partition(" {")[0])
+            raise ShardError(f"shard {self.name} failed ({cause}); run the command to see why") from None
 
     def _unpacked(self, packed: Any) -> Generator[bytes, None, None]:
         total, most = 0, limit("unpacked_bytes")
@@ -132,15 +137,6 @@ class Shard:
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             what = "is cut short" if isinstance(error, EOFError) else "is damaged"
             raise ShardError(f"shard {self.name} {what} ({error}); download or write it again") from error
-
-
-def file_version(status: os.stat_result) -> str:
-    return f"{status.st_size}:{status.st_mtime_ns}"
-
-
-def edge_sum(read: Callable[[int, int], bytes], size: int) -> int:
-    """A checksum of a file's two ends, which tells most files of one size apart."""
-    return zlib.crc32(read(0, min(size, _EDGE)) + read(max(0, size - _EDGE), size))
 
 
 def _unpacker(head: bytes) -> Callable[[Any], Any] | None:

@@ -15,10 +15,11 @@ from torch.utils.data import get_worker_info
 from webdataset import reraise_exception
 
 from ..core.checks import function
-from ..core.errors import Handler, SampleError, ShardError
+from ..core.errors import Handler, OutageError, SampleError, ShardError
 from ..core.failures import Failures
 from .names import is_note, may_belong, split_name
-from .shard import Shard, file_version
+from .remote import forget_listings
+from .shard import Shard
 from .tar import DamageError, Member, follow, walk
 
 # Keys are remembered to notice one that comes back. So that memory does not grow with the shard, only
@@ -33,6 +34,7 @@ class _TarSamples:
 
     def __call__(self, shards: Iterable[Any]) -> Iterator[dict[str, Any]]:
         failures = Failures(self.handler)
+        forget_listings()
         for item in shards:
             shard = Shard(os.fspath(item["url"] if isinstance(item, Mapping) else item), self.options)
             for sample in _samples(shard):
@@ -62,12 +64,11 @@ def _samples(shard: Shard) -> Iterator[Any]:
     """Yields samples, and errors for the handler."""
     first: dict[str, tuple[str, ...]] = {}
     latest: dict[str, tuple[str, ...]] = {}
-    key, url = "", shard.url
+    key, url = "", shard.name
     sample: dict[str, Any] = {}
     try:
         with contextlib.ExitStack() as stack:
             stream, links = stack.enter_context(shard.open()), _Links(shard, stack)
-            version = file_version(os.fstat(stream.fileno())) if stream.seekable() else None
             for member in walk(stream, shard.name):
                 if (split := split_name(member[0])) is None:
                     continue
@@ -87,10 +88,10 @@ def _samples(shard: Shard) -> Iterator[Any]:
                     sample[split[1]] = member[4] if member[5] is None else links.read(member)
                 except DamageError as error:
                     yield error
-            if version and version != file_version(os.fstat(stream.fileno())):
-                raise ShardError(f"shard {shard.name} changed while it was read; write new data under new names")
         if sample and not is_note(key, sample):
             yield sample
+    except OutageError:
+        raise
     except ShardError as error:
         if sample and not may_belong(key, getattr(error, "member", None)):
             yield sample
@@ -106,6 +107,17 @@ def _apart(key: str, field: str, shard: Shard) -> SampleError:
     )
 
 
+@contextlib.contextmanager
+def _up_to_damage() -> Iterator[None]:
+    """For the second reading of a shard. The first reports damage when it gets there."""
+    try:
+        yield
+    except OutageError:
+        raise
+    except ShardError:
+        pass
+
+
 class _Links:
     """Finds what links stand for, on a second reading of the shard that begins at the first link."""
 
@@ -117,13 +129,13 @@ class _Links:
     def read(self, link: Member) -> bytes:
         if self._file is None:
             self._file = file = self._stack.enter_context(self._shard.open())
-            with contextlib.suppress(ShardError):  # the first reading reports damage when it gets there
+            with _up_to_damage():
                 if not file.seekable():
                     self._file = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
                     shutil.copyfileobj(file, self._file)
             size = self._file.seek(0, os.SEEK_END)
             self._file.seek(0)
-            with contextlib.suppress(ShardError):
+            with _up_to_damage():
                 for member in walk(self._file, self._shard.name, file_size=size):
                     self._members[posixpath.normpath(member[0])] = member
         _, offset, size, *_ = follow(link, self._members, self._shard.name)

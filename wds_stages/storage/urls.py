@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import unquote, urlparse
 
@@ -13,7 +14,7 @@ from braceexpand import braceexpand
 
 from ..core.errors import ShardError
 from ..core.naming import shown
-from .remote import file_system, retrying
+from .remote import file_system, forget_listings, located, retrying
 
 Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -23,6 +24,7 @@ _SHARD_NAME = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))$", re.IG
 
 def local_path(url: str) -> str | None:
     """The path that a URL names on this machine, if it names one."""
+    url = located(url)
     if url.startswith("file:"):
         return unquote(urlparse(url).path)
     return None if url.startswith("pipe:") or re.match(r"[a-z][a-z0-9+]*://", url) else url
@@ -31,6 +33,7 @@ def local_path(url: str) -> str | None:
 def expand(urls: Urls, options: Mapping[str, Any]) -> list[str]:
     """Expands lists, `::`, `${NAME}` (from WDS_NAME, as webdataset does), braces, globs and folders."""
     found: list[str] = []
+    forget_listings()
     for item in [urls] if isinstance(urls, (str, os.PathLike)) else urls:
         if not isinstance(item, (str, os.PathLike)):
             raise TypeError(f"a shard is a path or URL, not {item!r}")
@@ -48,28 +51,57 @@ def expand(urls: Urls, options: Mapping[str, Any]) -> list[str]:
 
 
 def _listed(url: str, options: Mapping[str, Any]) -> list[str]:
-    path = local_path(url)
+    location, path = located(url), local_path(url)
     if path is not None:
         path = os.path.expanduser(path)
         if os.path.isdir(path):
-            names = [os.path.join(path, name) for name in os.listdir(path) if _SHARD_NAME.match(name)]
+            names = _in_folder(url, lambda pattern: glob.glob(os.path.join(glob.escape(path), pattern), recursive=True))
         elif not os.path.exists(path) and re.search(r"[*?\[]", path):
             names = glob.glob(path, recursive=True)
         else:
-            return [url if url.startswith("file:") else path]
-    elif url.startswith("pipe:"):
+            return [url if url.startswith("file:") or location != url else path]
+    elif location.startswith("pipe:"):
         return [url]
-    elif "*" in shown(url) or url.endswith("/") or _is_folder(url, options):
-        system, pattern = file_system(url, options), url if "*" in url else url.rstrip("/") + "/*"
-        system.invalidate_cache()
-        names = [system.unstrip_protocol(name) for name in retrying(url, lambda: system.glob(pattern))]
-        names = [name for name in names if "*" in url or _SHARD_NAME.match(name.rpartition("/")[2])]
+    elif "*" in (location.partition("?")[0] if location.startswith("http") else location):
+        names = _matches(location, options)
+    elif location.endswith("/") or _is_folder(location, options):
+        names = _in_folder(url, lambda pattern: _matches(f"{location.rstrip('/')}/{pattern}", options))
     else:
         return [url]
-    names = sorted(name for name in names if not name.endswith(INDEX_SUFFIX))
+    names = sorted(_as_typed(name, url, location) for name in names if not name.endswith(INDEX_SUFFIX))
     if not names:
         raise ShardError(f"no shards match {shown(url)}; check the path, or write some with `wds-stages write`")
     return names
+
+
+def _matches(pattern: str, options: Mapping[str, Any]) -> list[str]:
+    system = file_system(pattern, options)
+    system.invalidate_cache()
+    return [system.unstrip_protocol(name) for name in retrying(pattern, lambda: system.glob(pattern))]
+
+
+def _in_folder(url: str, matches: Callable[[str], list[str]]) -> list[str]:
+    """A folder's own shards or, for a dataset's root, those of the one folder under it that has any."""
+    for pattern in ("*", "*/*", "*/*/*"):
+        names = [name for name in matches(pattern) if _SHARD_NAME.match(name.rpartition("/")[2])]
+        folders = sorted({"/".join(name.split("/")[-1 - pattern.count("/") : -1]) for name in names})
+        if len(folders) > 1:  # they may be train/ and test/
+            root = shown(url).rstrip("/")
+            raise ShardError(
+                f"no shards match {root}, but {len(folders)} folders in it have some ({', '.join(folders[:5])}); "
+                f"name one, as in {root}/{'train' if 'train' in folders else folders[0]}, or all, "
+                f"as in {root}/{pattern}.tar"
+            )
+        if names:
+            break
+    return names
+
+
+def _as_typed(name: str, url: str, location: str) -> str:
+    """Takes GOPEN_REWRITE back out of a listed name, since it is applied again when the shard is opened."""
+    same = len(list(itertools.takewhile(bool, map(str.__eq__, url[::-1], location[::-1]))))
+    typed = url[: len(url) - same] + name.removeprefix(location[: len(location) - same])
+    return typed if url != location and located(typed) == name else name
 
 
 def _is_folder(url: str, options: Mapping[str, Any]) -> bool:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import heapq
 import os
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...catalog.reader import Reader
-from ...core.errors import ShardError
+from ...core.errors import OutageError, ShardError
+from ...core.span import read_at
 from ...storage.files import locked, written_whole
 from ...storage.remote import CONNECTIONS, RemoteFile
+from ...storage.threads import Background
 from .fetches import Fetches
 
 _READ_AHEAD = 512 << 20
@@ -28,7 +30,7 @@ class Spool:
     def __init__(self, fetches: Fetches, folder: Path, reader: Reader, worker: int, workers: int) -> None:
         self._fetches, self._folder, self._reader = fetches, folder, reader
         self._next, self._workers = worker, workers
-        self._pool = ThreadPoolExecutor(max(2, CONNECTIONS // workers))
+        self._pool = Background(max(2, CONNECTIONS // workers))
         self._held: list[tuple[int, int]] = []
         self._failed: dict[int, ShardError] = {}
 
@@ -53,9 +55,11 @@ class Spool:
                 with contextlib.suppress(FileNotFoundError):  # a worker on a later pass removed the folder
                     self._fetch(number, wait=True)
             try:
-                return self._reader.shard(shard).sample(position, handle, start)
+                return self._reader.shard(shard).samples([position], partial(read_at, handle), start)[0]
             finally:
                 os.close(handle)
+        except OutageError:
+            raise
         except ShardError as error:
             return error
 
@@ -78,7 +82,10 @@ class Spool:
                 raise self._failed[number]
             if mine and not path.exists():
                 try:
-                    data = RemoteFile(self._reader.entries[shard].url, self._reader.options).read(start, stop)
+                    entry = self._reader.entries[shard]
+                    data = RemoteFile(entry.url, self._reader.options, entry.stamp["version"]).read(start, stop)
+                except OutageError:
+                    raise
                 except ShardError as error:
                     self._failed[number] = error
                     raise

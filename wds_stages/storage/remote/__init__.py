@@ -1,0 +1,7 @@
+"""Files on servers. `RemoteFile` is the way in; a transport speaks to one kind of server."""
+
+from .file import RemoteFile, forget_listings, located
+from .systems import file_system
+from .transport import CONNECTIONS, retrying
+
+__all__ = ["CONNECTIONS", "RemoteFile", "file_system", "forget_listings", "located", "retrying"]

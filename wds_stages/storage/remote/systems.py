@@ -1,0 +1,133 @@
+"""Object stores and the rest that fsspec reads."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, TypeVar
+
+from ...core.extras import need
+from .transport import CONNECTIONS, Busy, LockedOut, Replaced, Status, Transport
+
+T = TypeVar("T")
+
+_VERSIONS = ("blob_id", "ETag", "etag", "generation", "mtime", "created")
+
+# Clients are never dropped: one collected in a forked worker would close its parent's connections.
+CLIENTS: dict[tuple[int, str, str, str], Any] = {}
+_MAKING: dict[int, threading.RLock] = {}
+
+
+def kept(kind: str, scheme: str, options: Mapping[str, Any], make: Callable[[], T]) -> T:
+    """This process's one client of a kind, for this scheme and these options."""
+    key = (os.getpid(), kind, scheme, json.dumps(dict(options), sort_keys=True, default=repr))
+    with _MAKING.setdefault(os.getpid(), threading.RLock()):
+        if key not in CLIENTS:
+            CLIENTS[key] = make()
+    client: T = CLIENTS[key]
+    return client
+
+
+def file_system(url: str, options: Mapping[str, Any]) -> Any:
+    scheme = url.partition("://")[0]
+    return kept("file system", scheme, options, lambda: _file_system(scheme, options))
+
+
+def _file_system(scheme: str, options: Mapping[str, Any]) -> Any:
+    if scheme in ("http", "https"):
+        need("aiohttp", "remote")
+        options = {**options, "client_kwargs": {"trust_env": True, **options.get("client_kwargs", {})}}
+    elif scheme == "s3":
+        need("s3fs", "remote")
+        config = {"max_pool_connections": CONNECTIONS, **options.get("config_kwargs", {})}
+        options = {**options, "config_kwargs": config}
+    elif scheme == "hf":
+        need("huggingface_hub", "huggingface")
+    fsspec = need("fsspec", "remote")
+    from fsspec import asyn
+
+    # Older fsspec keeps its event loop over a fork, without the thread that ran it, so every call would hang.
+    if asyn.iothread[0] is not None and not asyn.iothread[0].is_alive():
+        asyn.reset_lock()
+    return fsspec.filesystem(scheme, **options)
+
+
+class Files(Transport):
+    """Any file system, by the calls that all have. One listing serves all the shards in it."""
+
+    def __init__(self, system: Any) -> None:
+        self.system = system
+
+    def status(self, url: str) -> Status:
+        return _status(self.system.info(url))
+
+    def read(self, url: str, start: int, stop: int, version: str) -> bytes:
+        if self.system.async_impl:
+            return bytes(self.system.cat_file(url, start=start, end=stop))
+        with self.system.open(url, cache_type="none") as file:  # the others' cat_file reads megabytes ahead
+            file.seek(start)
+            return bytes(file.read(stop - start))
+
+    def stream(self, url: str, version: str) -> Generator[bytes, None, None]:
+        yield self.system.cat_file(url)
+
+    def confirm(self, url: str, version: str) -> None:
+        self.system.invalidate_cache(url)
+        if self.status(url).version != version:
+            raise Replaced
+
+    def forget(self) -> None:
+        self.system.invalidate_cache()
+
+
+class S3(Transport):
+    """s3fs's own reads cannot be told which ETag to expect, so these go to its client."""
+
+    def __init__(self, system: Any) -> None:
+        self.system = system
+
+    def status(self, url: str) -> Status:
+        return _status(self._call(self.system._info, url, refresh=True))
+
+    def read(self, url: str, start: int, stop: int, version: str) -> bytes:
+        return bytes(self._call(self._get, url, version, Range=f"bytes={start}-{stop - 1}"))
+
+    def stream(self, url: str, version: str) -> Generator[bytes, None, None]:
+        yield self._call(self._get, url, version)
+
+    async def _get(self, url: str, version: str, **asked: str) -> Any:
+        bucket, key, version_id = self.system.split_path(url)
+        asked |= {name: value for name, value in (("IfMatch", version), ("VersionId", version_id)) if value}
+        answer = await self.system._call_s3("get_object", Bucket=bucket, Key=key, **self.system.req_kw, **asked)
+        try:
+            if version and answer.get("ETag", version) != version:
+                raise Replaced
+            return await answer["Body"].read()
+        finally:
+            answer["Body"].close()
+
+    def _call(self, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        from botocore.exceptions import CredentialRetrievalError, NoCredentialsError, PartialCredentialsError
+        from fsspec.asyn import sync
+
+        try:
+            return sync(self.system.loop, call, *arguments, **options)
+        except (NoCredentialsError, PartialCredentialsError, CredentialRetrievalError) as error:
+            raise LockedOut(error) from None
+        except OSError as error:
+            answer = getattr(error.__cause__, "response", None) or {}
+            about = answer.get("ResponseMetadata", {})
+            if about.get("HTTPStatusCode") in (412, 416):
+                raise Replaced from None
+            if answer.get("Error", {}).get("Code") in ("ExpiredToken", "InvalidAccessKeyId", "InvalidToken"):
+                raise LockedOut(error) from None
+            if (wait := about.get("HTTPHeaders", {}).get("retry-after", "")).isdigit():
+                raise Busy(str(error), int(wait)) from None
+            raise
+
+
+def _status(info: Mapping[str, Any]) -> Status:
+    version = next((info[name] for name in _VERSIONS if name in info), "")
+    return Status(info["size"], str(version), True)
