@@ -47,7 +47,7 @@ class Values:
 
     def arrow(self) -> Any:
         """Values of no one Arrow type, such as numbers mixed with text, have the type JSON."""
-        return _typed(self.tolist())
+        return typed(self.tolist())
 
     def is_blank(self) -> bool:
         """Whether no sample has a value."""
@@ -130,7 +130,7 @@ class Runs(Values):
 
     def arrow(self) -> Any:
         codes = np.arange(len(self.values), dtype=np.int32).repeat(self.counts)
-        return _typed(self.values).take(codes)
+        return typed(self.values).take(codes)
 
 
 @dataclass
@@ -209,7 +209,7 @@ def as_type(array: Any, kind: Any) -> Any:
     return _as_json(array.to_pylist()) if is_json(kind) else array.cast(kind, safe=False)
 
 
-def _typed(values: Sequence[Any]) -> Any:
+def typed(values: Sequence[Any]) -> Any:
     pa, kinds = pyarrow(), set(map(type, values)) - {type(None)}
     if kinds == {list}:
         kinds = set(map(type, itertools.chain.from_iterable(filter(None, values)))) - {type(None)}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..catalog.table.spreadsheet import DELIMITERS, TITLE_ROWS
 from ..core.shape import Array, Sizes
 from ..storage.text import decode_text
 
@@ -22,7 +23,6 @@ _NAMES = {
     "length": ("length", "frames", "num_frames", "tokens", "num_tokens", "duration", "seconds"),
 }
 _SECONDS = ("duration", "seconds")
-_TITLE_ROWS = 20
 _GROUPED = r"[1-9]\d{0,2}([,.' \u00a0\u202f]\d{3})+"
 
 
@@ -50,9 +50,9 @@ def _name(cell: str) -> str:
 
 def _table(text: str, path: Path) -> tuple[list[str], dict[str, int], list[tuple[int, list[str]]]]:
     """The header, where each column is, and the other rows with their line numbers."""
-    for delimiter in ",;\t|":
+    for delimiter in DELIMITERS:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-        for row, _ in zip(reader, range(_TITLE_ROWS)):
+        for row, _ in zip(reader, range(TITLE_ROWS)):
             header = [_name(cell) for cell in row]
             found = {axis: next((n for n in names if n in header), None) for axis, names in _NAMES.items()}
             columns = {axis: header.index(name) for axis, name in found.items() if name}

@@ -15,9 +15,14 @@ _MARKS = (
 )
 
 
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a byte-order mark names."""
+    return next((name for mark, name in _MARKS if head.startswith(mark)), None)
+
+
 def decode_text(data: bytes, path: Path, fallback: str | None = None) -> str:
     """The text, with no byte-order mark and with "\\n" line ends. `fallback` is for what is not Unicode."""
-    encodings = [name for mark, name in _MARKS if data.startswith(mark)][:1]
+    encodings = [marked] if (marked := marked_encoding(data)) else []
     # UTF-16 with no mark is full of low bytes, which other text hardly has.
     if not encodings and b"\0" in data and 4 * len(re.findall(rb"[\0-\x08]", data)) >= len(data):
         encodings = ["utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be"]
