@@ -18,10 +18,11 @@ from wds_stages.catalog.columns import SizeColumn
 from wds_stages.catalog.index import ShardIndex, scan
 from wds_stages.core.problem import Problem
 from wds_stages.media.arrays.npy import npy_shape
-from wds_stages.media.audio.load import _wav_duration
+from wds_stages.media.audio import mp3
+from wds_stages.media.audio.wav import Wav
 from wds_stages.media.image.header import read_header
 from wds_stages.media.measure import Measure
-from wds_stages.media.video.header import _mp4_turned
+from wds_stages.media.video.header import mp4_orientation
 from wds_stages.storage import arrayfile
 from wds_stages.storage.tar import walk
 
@@ -55,8 +56,9 @@ def headers(data):
         assert min(read_header(data).shown) > 0
     with contextlib.suppress(Problem):
         npy_shape(data)
-    _wav_duration(data)
-    _mp4_turned(data)
+    Wav.parse(data)
+    mp3.holds_exactly(data, 1152, 44100)
+    mp4_orientation(data)
 
 
 def index(data):

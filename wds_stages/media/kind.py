@@ -17,6 +17,8 @@ class Wanted(NamedTuple):
     measures: Measures = "any"
     axes: str | None = None  # what each axis of an array is, as in "CHW"
     fps: float | None = None  # the rate at which a clip's frames are counted, if not its own
+    stride: int | None = None  # only one in so many frames is taken; `Measure` applies it, whatever the kind
+    sound: bool = False  # of a video, the seconds of its sound
 
 
 class Kind:

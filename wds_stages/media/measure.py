@@ -20,10 +20,11 @@ from ..core.span import Span
 from .arrays.kind import arrays_in, by_axes, check_axes
 from .arrays.npy import is_npy
 from .arrays.stored import Stored
-from .audio.load import SLACK_SECONDS, longer_than_stated
+from .audio.load import longer_than_stated
+from .audio.recording import SLACK_SECONDS
 from .fields import FieldSpec, check_spec, fields_of, find_field, named_field, sample_fields
 from .kind import Wanted
-from .kinds import ARRAY, BY_ENDING, KINDS, NOT_MEDIA, REVISION, extension, kind_of, opened
+from .kinds import ARRAY, BY_ENDING, KINDS, NOT_MEDIA, REVISION, VIDEO, extension, kind_of, opened
 from .paths import split_path, value_at
 from .probe import probe
 
@@ -32,6 +33,7 @@ SizeSpec: TypeAlias = FieldSpec | Mapping[str, str] | Callable[[Any], Any] | Non
 _LOOKED_FOR = {m: [kind.name for kind in KINDS if m in kind.measures] for m in get_args(Measures)}
 # Fields whose reading has never changed: a sample of these alone that failed once would fail again.
 _SETTLED = NOT_MEDIA | {"jpg", "jpeg", "json", "npy"}
+_NO_FILM = _SETTLED | {ending for ending, kind in BY_ENDING.items() if kind is not VIDEO}
 # A length in JSON has no unit but its name. These say when it can be compared with the media's own.
 _SECONDS = re.compile(r"dur|sec", re.IGNORECASE)
 _COUNTS = re.compile(r"len|token|frame", re.IGNORECASE)
@@ -42,7 +44,7 @@ class Measure:
     """Gives a sample's Shape, or raises.
 
     When `spec` is None, the transform's field `prefer` is tried first, and its companions `skip` never. With
-    `axes`, as in "CHW", the size is an array's. `fps` is the rate at which a clip's frames are counted.
+    `axes`, as in "CHW", the size is an array's. It and the rest are those of `Wanted`.
     """
 
     spec: SizeSpec = None
@@ -52,6 +54,8 @@ class Measure:
     size_id: str | None = None
     axes: str | None = None
     fps: float | None = None
+    stride: int | None = None
+    sound: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.spec, Mapping):
@@ -81,7 +85,17 @@ class Measure:
 
     @functools.cached_property
     def wanted(self) -> Wanted:
-        return Wanted(self.measures, self.axes, self.fps)
+        return Wanted(self.measures, self.axes, self.fps, self.stride, self.sound)
+
+    def taken_by(self, transform: Any) -> Measure:
+        """Measures what the transform will take: its `field`, without those `together`, as its `sizing` says."""
+        sizing = getattr(transform, "sizing", lambda wanted: wanted)
+        measure = replace(self, **sizing(self.wanted)._asdict())
+        if self.spec is not None:
+            return measure
+        return replace(
+            measure, prefer=getattr(transform, "field", None), skip=tuple(getattr(transform, "together", ()))
+        )
 
     def stands_for(self, fields: Collection[str]) -> Measure:
         """The simplest Measure that gives the same sizes to samples whose fields have these names.
@@ -93,6 +107,8 @@ class Measure:
         >>> Measure(None, "picture", prefer="npy").stands_for(["npy", "thumb.jpg"]).prefer
         'npy'
         """
+        if self.sound and all(extension(name) in _NO_FILM for name in fields):
+            return replace(self, sound=False).stands_for(fields)
         if self.spec is not None or any(name in fields for name in self.skip):
             return self
         preferred = _among(self.prefer, fields)
@@ -139,7 +155,8 @@ class Measure:
             return self._checked(size)
         fields = fields_of(sample)
         paths = self._paths(fields)
-        return self._checked(self._from_media(fields) if paths is None else self._at_paths(fields, paths))
+        size = self._checked(self._from_media(fields) if paths is None else self._at_paths(fields, paths))
+        return size._replace(length=math.ceil(size.length / self.stride)) if self.stride else size
 
     def verify(self, sample: Any, shape: Shape) -> None:
         """Raises if JSON understated this sample's length, so that it would overfill a batch of `shape`."""

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
+from types import MappingProxyType
 from typing import Any
 
 from ...core.problem import Problem
-from ...core.shape import Shape
+from ...core.shape import Array, Shape
 from ..arrays import shape_of
 from ..kind import Kind, Wanted, starts
+from .decode import audio_duration, open_recording, read_part
+from .recording import RUN_SECONDS
+
+# `check` decodes this many runs at a time, so that a long recording needs little memory.
+_RUNS = 20
 
 
 class Audio(Kind):
     name = "audio"
-    endings = ("wav", "flac", "mp3", "ogg", "oga", "opus", "aiff", "aif", "sph")
+    rare = ("m4a", "m4b", "aac", "weba", "mka", "wma", "amr", "caf", "w64", "rf64")
+    endings = ("wav", "flac", "mp3", "ogg", "oga", "opus", "aiff", "aif", "sph", *rare)
     magic = starts(
-        rb"RIFF....WAVE", rb"fLaC", rb"OggS\0", rb"ID3[\2-\4]", rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", rb"FORM....AIF"
+        rb"RIFF....WAVE|RF64|FORM....AIF|NIST_1A",
+        rb"fLaC",
+        rb"OggS\0",
+        rb"ID3[\2-\4]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]",
+        rb"....ftypM4[AB] |\xff[\xf0\xf1\xf8\xf9]",
     )
     measures = ("length", "any")
+    revised = MappingProxyType(dict.fromkeys(("mp3", "ogg", "oga", "opus"), 1))
 
     def size(self, name: Any, value: Any, wanted: Wanted) -> Shape:
-        from .load import audio_duration
-
         if wanted.measures == "picture":
             raise Problem(f"has audio in {name!r}, which has no height and width; use other buckets, or correct size=")
         shape = shape_of(value)
@@ -29,7 +39,13 @@ class Audio(Kind):
     def metadata(self, size: Shape) -> dict[str, float]:
         return {"duration": size.length}
 
-    def decode(self, data: bytes) -> Any:
-        from .load import _decoded
+    def decode(self, data: bytes) -> tuple[Array, int]:
+        """Float32 samples × channels, and the rate."""
+        recording = open_recording(data)
+        return read_part(recording, 0, recording.count, recording.rate, mono=False), recording.rate
 
-        return _decoded(data)
+    def check(self, data: bytes) -> None:
+        recording = open_recording(data)
+        step = _RUNS * RUN_SECONDS * recording.rate
+        for start in range(0, max(1, recording.count), step):
+            read_part(recording, start, start + step, recording.rate, mono=False)

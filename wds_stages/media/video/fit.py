@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +11,21 @@ import numpy as np
 import torch
 
 from ...core.checks import one_of, positive, whole
-from ...core.problem import Problem
-from ...core.shape import Array, Shape
-from ..arrays import as_frames, is_npy
+from ...core.shape import Shape
 from ..fields import FieldSpec, check_spec, fields_of, find_field, with_fields
-from ..image.decode import Picture
 from ..image.fit import OUTPUTS, to_pil
 from ..image.placement import Cropping
-from ..image.resize import render
+from ..kind import Wanted
 from ..kinds import IMAGE, kind_of
-from .decode import Clip, Renderer
-from .header import open_video
+from .decode import open_frames
+from .frames import Pace
+
+# Which of so many possible first frames a window takes.
+_STARTS: dict[str, Callable[[int, np.random.Generator], int]] = {
+    "center": lambda starts, rng: (starts - 1) // 2,
+    "random": lambda starts, rng: int(rng.integers(starts)),
+    "start": lambda starts, rng: 0,
+}
 
 
 @dataclass(frozen=True)
@@ -37,45 +41,27 @@ class _FitVideo:
     short: str
     fill: int
 
+    def sizing(self, wanted: Wanted) -> Wanted:
+        """Where the batch's shape says how many frames to take, a clip has as many as this pace finds in it."""
+        if self.frames is not None:
+            return wanted
+        return wanted._replace(fps=wanted.fps or self.fps, stride=self.stride if self.stride > 1 else None)
+
     def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
         fields = fields_of(sample)
         name = find_field(fields, self.field, ("video", "image"), "field")
         value, length = fields[name], self.frames or whole("the frames of the batch's shape", shape.length)
-        if isinstance(value, bytes) and kind_of(name, value) is not IMAGE and not is_npy(value):
-            with open_video(value) as opened:
-                clip = Clip(*opened)
-                numbers = self._choose(clip.count, clip.seconds() if self.fps else None, length, rng)
-                decoded = clip.frames(sorted(set(numbers)))
-                first = next(decoded)
-                place = self.cropping.place(*(size := clip.shown(first)), shape, rng)
-                pictures = map(Renderer(place, self.fill), itertools.chain([first], decoded))
-                video = self._assemble(pictures, numbers, length, shape)
-        else:
-            stills = _stills(value)
-            if self.fps and len(stills) > 1:
-                raise Problem("has decoded frames, which have no rate; pass stride= rather than fps=")
-            numbers = self._choose(len(stills), None, length, rng)
-            chosen = [Picture(stills[number]) for number in sorted(set(numbers))]
-            place = self.cropping.place(*(size := chosen[0].header.shown), shape, rng)
-            video = self._assemble(
-                (render(p.rgb(place), place, fill=self.fill) for p in chosen), numbers, length, shape
-            )
+        with open_frames(value, image=kind_of(name, value) is IMAGE) as clip:
+            pace = Pace.of(clip, self.fps, self.stride)
+            numbers = pace.window(_STARTS[self.window](pace.starts(length), rng), length)
+            frames = clip.frames(sorted(set(numbers)))
+            first = next(frames)
+            place = self.cropping.place(*(size := clip.shown(first)), shape, rng)
+            pictures = map(clip.renderer(first, place, self.fill), itertools.chain([first], frames))
+            video = self._assemble(pictures, numbers, length, shape)
         result = [to_pil(frame) for frame in video.unbind(1)] if self.output == "pil" else video
         new = {self.key: result, f"{self.key}_length": len(numbers)}
         return with_fields(sample, name, new | self.cropping.notes(*size, place))
-
-    def _choose(self, count: int, seconds: Array | None, length: int, rng: np.random.Generator) -> list[int]:
-        """The frames to take: `length` of them, or all that a short clip has at this pace."""
-        if seconds is None or self.fps is None:
-            times, pace = np.arange(count), self.stride
-            edges = times + 0.5
-        else:
-            times, pace = seconds, 1 / self.fps  # type: ignore[assignment]
-            edges = times + np.diff(times, append=2 * times[-1] - times[-min(2, count)] + 1e-9) / 2
-        starts = max(1, int(times.searchsorted(edges[-1] - (length - 1) * pace)))
-        start = int(rng.integers(starts)) if self.window == "random" else (starts - 1) // 2
-        numbers = edges.searchsorted(times[start] + np.arange(length) * pace)
-        return [int(number) for number in numbers if number < count]
 
     def _assemble(self, pictures: Iterator[torch.Tensor], numbers: list[int], length: int, shape: Shape) -> Any:
         """3 × length × height × width, from one picture for each distinct number."""
@@ -85,14 +71,6 @@ class _FitVideo:
             for slot in np.flatnonzero(slots[:length] == number):
                 np.copyto(video.numpy()[:, slot], picture.numpy())
         return video
-
-
-def _stills(value: Any) -> Sequence[Any]:
-    if isinstance(value, tuple) and getattr(value[0], "ndim", 0) == 4:
-        value = value[0]  # webdataset's (frames, audio, info)
-    if isinstance(value, (list, tuple)):
-        return value
-    return list(as_frames(value)) if hasattr(value, "shape") or is_npy(value) else [value]
 
 
 def fit_video(
@@ -113,10 +91,11 @@ def fit_video(
 ) -> _FitVideo:
     """A transform that decodes a window of a clip to the batch's shape: uint8 that collates to (N, 3, T, H, W).
 
-    It takes encoded video, a list of frames, an array or a still image; `output="pil"` gives a list of
-    frames. T is the shape's length, or `frames`. The `window` is "center" or "random", with frames `stride`
-    apart or at the rate `fps`. A `short` clip repeats its last frame ("pad") or starts again ("loop"), and
-    `<key>_length` counts its own frames. The other arguments are those of `fit_image`, one crop a clip.
+    It takes encoded video, an animated GIF, WebP or PNG, a list of frames, an array or a still image;
+    `output="pil"` gives a list of frames. T is the shape's length, or `frames`. The `window` is "center",
+    "random" or "start", with frames `stride` apart or at the rate `fps`; the stage counts a clip's frames at
+    that pace. A `short` clip repeats its last frame ("pad") or starts again ("loop"), and `<key>_length` counts
+    its own frames. The other arguments are those of `fit_image`, one crop a clip.
 
         fit_video(window="random", stride=4, crop="random_resized", flip=True)
     """
@@ -129,7 +108,7 @@ def fit_video(
         one_of("output", output, OUTPUTS),
         Cropping(crop, bool(flip), scale, ratio),
         None if frames is None else whole("frames", frames),
-        one_of("window", window, ("center", "random")),
+        one_of("window", window, _STARTS),
         whole("stride", stride),
         None if fps is None else positive("fps", fps),
         one_of("short", short, ("pad", "loop")),

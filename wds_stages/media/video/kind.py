@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator
+from types import MappingProxyType
 from typing import Any
 
 from PIL import Image
@@ -12,12 +13,12 @@ from ...core.problem import Problem
 from ...core.shape import Shape
 from ...core.span import Span
 from ..arrays import picture_size, shape_of
+from ..audio.kind import Audio
 from ..image.kind import Images
 from ..kind import Kind, Wanted, starts
-from .decode import Clip
-from .header import open_video, video_shape
+from .decode import NoPicture, open_frames
 
-_FRAME = Images()
+_FRAME, _SOUND = Images(), Audio()
 
 
 class Video(Kind):
@@ -25,6 +26,7 @@ class Video(Kind):
     endings = ("mp4", "m4v", "mov", "webm", "mkv", "avi", "mpg", "mpeg", "ogv", "flv", "wmv", "3gp")
     magic = starts(rb"....ftyp", rb"\x1a\x45\xdf\xa3", rb"RIFF....AVI ")
     measures = ("picture", "length", "any")
+    revised = MappingProxyType(dict.fromkeys(endings, 1))
 
     def holds(self, value: Any) -> bool:
         return isinstance(value, list) and bool(value) and _is_frame(value[0]) and _is_frame(value[-1])
@@ -33,7 +35,7 @@ class Video(Kind):
         if shape_of(value) is not None:
             return picture_size(value)
         if isinstance(value, (bytes, Span)):
-            return video_shape(value)
+            return _SOUND.size(name, value, wanted) if wanted.sound else self._encoded(name, value, wanted)
         if isinstance(value, list):
             return _FRAME.size(name, value[0], Wanted("picture"))._replace(length=len(value))
         if isinstance(value, tuple):  # webdataset's (frames, audio, info)
@@ -42,23 +44,36 @@ class Video(Kind):
             return _FRAME.size(name, value, Wanted("picture"))
         raise Problem(f"has nothing in {name!r} whose size can be told; pass size= as another field or a function")
 
+    def _encoded(self, name: Any, data: bytes | Span, wanted: Wanted) -> Shape:
+        try:
+            with open_frames(data, image=False) as clip:
+                return clip.shape(wanted.fps)
+        except NoPicture:
+            if wanted.measures == "picture":
+                raise
+            return _SOUND.size(name, data, wanted)
+
     def seconds(self, value: Any) -> float | None:
         if not isinstance(value, (bytes, Span)):
             return None
-        with open_video(value) as (_, stream):
-            return float(video_shape(value).length / (stream.average_rate or stream.guessed_rate))
+        with open_frames(value, image=False) as clip:
+            return float(clip.seconds()[-1])
 
     def metadata(self, size: Shape) -> dict[str, float]:
+        if isinstance(size.length, float):
+            return _SOUND.metadata(size)
         return {"height": size.height, "width": size.width, "frames": size.length}
 
     def decode(self, data: bytes) -> Iterator[Any]:
         """The frames, one at a time."""
-        with open_video(data) as opened:
-            clip = Clip(*opened)
+        with open_frames(data, image=False) as clip:
             yield from clip.frames(range(clip.count))
 
     def check(self, data: bytes) -> None:
-        collections.deque(self.decode(data), 0)
+        try:
+            collections.deque(self.decode(data), 0)
+        except NoPicture:
+            _SOUND.check(data)
 
 
 def _is_frame(value: Any) -> bool:

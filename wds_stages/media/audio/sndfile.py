@@ -1,0 +1,87 @@
+"""FLAC, Ogg, short MP3s and whatever else libsndfile reads, where the header's length can be trusted."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...core.extras import need
+from ...core.shape import Array
+from ...core.span import Encoded, as_file
+from . import mp3
+from .recording import RUN_SECONDS, SLACK_SECONDS, WARM_UP_SECONDS, Recording, check_decoded, cut_short, runs
+
+_NO_LENGTH = 2**62
+# Only silence packs more samples into a byte. A header that claims to is checked, since memory is set aside by it.
+_SAMPLES_A_BYTE = 128
+_OGG_PAGE_BYTES = 65_307
+# A seek into the last page of a Vorbis file lands in the wrong place. A page has 255 packets at most.
+_VORBIS_PAGE_SAMPLES = 256 * 2048
+
+
+class Sndfile(Recording):
+    def __init__(self, data: Encoded, file: Any) -> None:
+        self._data, self._file = data, file
+        self.rate, self.count = file.samplerate, file.frames
+        self._soundfile = need("soundfile", "audio")
+
+    @classmethod
+    def parse(cls, data: Encoded) -> Sndfile | None:
+        """None for a file that libsndfile cannot read, or would not read to its end."""
+        soundfile = need("soundfile", "audio")
+        try:
+            self = cls(data, soundfile.SoundFile(as_file(data)))
+        except soundfile.SoundFileError:
+            return None
+        if not self._knows_the_length():
+            return None
+        if self.count > _SAMPLES_A_BYTE * len(data) and not len(self._decode(self.count - 1, self.count)):
+            raise cut_short(self.count / self.rate)
+        return self
+
+    def _knows_the_length(self) -> bool:
+        if not 0 < self.count < _NO_LENGTH:  # as when it was written to a pipe
+            return False
+        form = self._file.format
+        if form == "MP3":  # it seeks by reading from the start, so a long one is not decoded in runs here
+            return self.count < 2 * RUN_SECONDS * self.rate and mp3.holds_exactly(self._data[:], self.count, self.rate)
+        if form == "OGG":  # of files that were joined end to end, each with its serial number, it reads the first
+            tail = self._data[-_OGG_PAGE_BYTES:]
+            last_page = tail.rfind(b"OggS\0")
+            return tail[last_page + 14 : last_page + 18] == self._data[14:18]
+        return True
+
+    def read(self, start: int, stop: int) -> Array:
+        check_decoded((stop - start) * self._file.channels)
+        subtype = self._file.subtype
+        if subtype == "OPUS":
+            parts = [
+                self._from(max(0, first - WARM_UP_SECONDS * self.rate), max(first, start), last)
+                for first, last in runs(start, stop, self.count, RUN_SECONDS * self.rate)
+            ]
+            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if subtype == "VORBIS":
+            return self._from(max(0, min(start, self.count - _VORBIS_PAGE_SAMPLES)), start, stop)
+        return self._from(start if self._file.seekable() and self._file.format != "MP3" else 0, start, stop)
+
+    def _from(self, entry: int, start: int, stop: int) -> Array:
+        """A part, from a decoder that starts at `entry`."""
+        samples = self._decode(entry, stop)
+        missing = stop - entry - len(samples)
+        if missing > SLACK_SECONDS * self.rate:
+            raise cut_short(self.count / self.rate)
+        samples = np.pad(samples, ((0, missing), (0, 0))) if missing else samples
+        return samples if entry == start else samples[start - entry :].copy()
+
+    def _decode(self, start: int, stop: int) -> Array:
+        if self._file.closed:
+            self._file = self._soundfile.SoundFile(as_file(self._data))
+        try:
+            with self._file as file:  # a decoder that has been used keeps some of its state
+                if file.seekable():
+                    file.seek(start)
+                samples: Array = file.read(stop - start, dtype="float32", always_2d=True)
+        except self._soundfile.SoundFileError:
+            raise cut_short(self.count / self.rate) from None
+        return samples
