@@ -1,80 +1,25 @@
-"""Bucketed, multi-scale and multigrid batches, with exact epochs, from webdataset tar shards."""
+"""Exact epochs of bucketed, packed and mixed batches, from webdataset tar shards."""
 
-from .core.cost import quadratic_cost
-from .core.errors import SampleError, ShardError
-from .core.limits import set_limits
-from .core.shape import Shape, Sizes
-from .core.step import Step
-from .execution.planned.indexed_shards import IndexedShards
-from .execution.ranks import epoch_length, split_by_rank
-from .execution.stage import bucket_batched, multigrid_batched, multiscale_batched
-from .media.audio.load import load_audio
-from .media.collate import dict_collate
-from .media.image.fit import fit_image
-from .media.packed import pack_collate
-from .media.pad import dict_collate_and_pad
-from .media.patches import patch_collate
-from .media.video.fit import fit_video
-from .rules.buckets.aspect import AspectBuckets
-from .rules.buckets.assign import Buckets
-from .rules.buckets.length import LengthBuckets
-from .rules.buckets.saved import load_buckets
-from .rules.buckets.video import VideoBuckets
-from .rules.patch_grid import PatchGrid
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .rules.pickled import keep_released_names
-from .rules.planner import plan_epoch
-from .rules.schedules.multigrid import Multigrid
-from .rules.schedules.multiscale import MultiScale
-from .rules.schedules.schedule import Schedule
-from .storage.tar_samples import tar_samples
-from .training.contact_sheet import contact_sheet
-from .training.datamodule import DataModule
-from .training.dry_run import plan_report
-from .training.loader import WebLoader
-from .training.sampler import PlannedBatchSampler
-from .training.weights import loss_weight, scaled_lr
-from .writer.shards import write_shards
+from .storage.opener import teach_webdataset
 
 keep_released_names()
+teach_webdataset()
 
-__all__ = [
-    "AspectBuckets",
-    "Buckets",
-    "DataModule",
-    "IndexedShards",
-    "LengthBuckets",
-    "MultiScale",
-    "Multigrid",
-    "PatchGrid",
-    "PlannedBatchSampler",
-    "SampleError",
-    "Schedule",
-    "Shape",
-    "ShardError",
-    "Sizes",
-    "Step",
-    "VideoBuckets",
-    "WebLoader",
-    "bucket_batched",
-    "contact_sheet",
-    "dict_collate",
-    "dict_collate_and_pad",
-    "epoch_length",
-    "fit_image",
-    "fit_video",
-    "load_audio",
-    "load_buckets",
-    "loss_weight",
-    "multigrid_batched",
-    "multiscale_batched",
-    "pack_collate",
-    "patch_collate",
-    "plan_epoch",
-    "plan_report",
-    "quadratic_cost",
-    "scaled_lr",
-    "set_limits",
-    "split_by_rank",
-    "tar_samples",
-    "write_shards",
-]
+if TYPE_CHECKING:
+    from .api import *  # noqa: F403
+else:
+    # The public names are imported at first use, so that the command line's help need not wait for torch.
+    def __getattr__(name: str) -> Any:
+        if name == "__all__" or not name.startswith("_"):
+            api = import_module(".api", __name__)
+            globals().update({each: getattr(api, each) for each in ["__all__", *api.__all__]})
+        if name not in globals():
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

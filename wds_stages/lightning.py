@@ -6,7 +6,7 @@ from typing import Any
 
 from .core.extras import need
 from .training.datamodule import DataModule
-from .training.progress import PlannedProgress
+from .training.planned_progress import PlannedProgress
 
 need("lightning", "lightning")
 

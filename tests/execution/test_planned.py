@@ -21,8 +21,8 @@ from tests.helpers import (
     summary,
     write_samples,
 )
-from wds_stages.execution.planned import planning
-from wds_stages.execution.planned.position import Position
+from wds_stages.plans.by_block import BlockCourse
+from wds_stages.plans.position import Position
 
 
 def on_ranks(urls, ranks, stage):
@@ -83,8 +83,8 @@ def test_a_lambda_in_where_reaches_spawned_workers(shards):
 
 
 def test_workers_share_one_plan_and_are_sent_no_sizes(tmp_path, monkeypatch):
-    resume = planning.resume
-    monkeypatch.setattr(planning, "resume", lambda *a: (tmp_path / f"by-{os.getpid()}").touch() or resume(*a))
+    resume = BlockCourse.stretch
+    monkeypatch.setattr(BlockCourse, "stretch", lambda *a: (tmp_path / f"by-{os.getpid()}").touch() or resume(*a))
     urls = write_samples(tmp_path, [{"npy": npy([0] * (1 + n % 7))} for n in range(3000)])
     dataset = ws.IndexedShards(urls).compose(ws.bucket_batched(ws.LengthBuckets(), batch_size=100))
     loader = DataLoader(dataset, batch_size=None, num_workers=3, multiprocessing_context="fork")
@@ -207,7 +207,7 @@ def test_workers_on_different_passes_do_not_remove_a_plan_in_the_making(shards):
 
     def passes(first):
         for epoch in range(first, first + 100):
-            assert dataset.prepare(Position(epoch)).remaining == 86
+            assert dataset.prepare(Position(epoch)).stretch.steps == 86
 
     workers = [fork.Process(target=passes, args=(first,)) for first in (0, 100, 200, 300)]
     for worker in workers:

@@ -131,9 +131,9 @@ def test_fetched_ranges_wait_on_disk_within_a_bound(padded, tmp_path, monkeypatc
     monkeypatch.setattr(fetches, "_SPAN", 2_000_000)
     with http_server(tmp_path) as server:
         shards = ws.IndexedShards(served(server, padded))
-        held = []
-        for _ in shards.compose(ws.bucket_batched(image_stage().rule.buckets, batch_size=8)):
-            held.append(sum(path.stat().st_size for path in shards.corpus.scratch.folder().rglob("range-*")))
+        held, dataset = [], shards.compose(ws.bucket_batched(image_stage().rule.buckets, batch_size=8))
+        for _ in dataset:
+            held.append(sum(path.stat().st_size for path in dataset.shares.scratch.folder().rglob("range-*")))
     assert 0 < max(held) < sum(map(os.path.getsize, padded)) / 2
 
 

@@ -232,7 +232,7 @@ def test_a_killed_worker_is_an_error(shards):
         list(*loaders(shards, 1, stage, num_workers=1, multiprocessing_context="fork"))
 
 
-@pytest.mark.parametrize("options", [{"batch_size": 4}, {"shuffle": True}, {"in_order": False}, {"steps": 3}])
+@pytest.mark.parametrize("options", [{"batch_size": 4}, {"shuffle": True}, {"in_order": False}])
 def test_options_that_would_break_the_plan_are_refused(shards, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         loaders(shards, 1, image_stage(), **options)

@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -44,6 +44,8 @@ class Entry(NamedTuple):
     plain: bool  # not compressed
     by_ranges: bool  # plain, and on a server that sends parts of it
     fingerprint: str = ""  # of the samples' bytes alone; "" if the index has no checksums
+    fields: tuple[str, ...] = ()
+    options: Mapping[str, Any] = {}  # for fsspec
 
 
 @dataclass
@@ -100,7 +102,7 @@ def _visit(
     by_ranges = plain and shard.has_ranges
     entry = Entry(
         url, len(index), path, index.meta["stamp"], index.meta["content"], plain, by_ranges, index.fingerprint
-    )
+    )._replace(fields=tuple(index.meta["fields"]), options=store.options)
     return Indexed(
         entry, [read_column(index, c) for c in columns if read], [ShardError(d) for d in index.meta["damage"]]
     )

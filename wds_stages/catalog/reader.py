@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import resource
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ import numpy as np
 from ..core.errors import OutageError, ShardError
 from ..core.naming import sample_name
 from ..core.shape import Array
-from .indexing import Entry
 from .open_shard import OpenShard
+from .shard_list import ShardList
 
 
 def _most_open() -> int:
@@ -25,9 +25,8 @@ def _most_open() -> int:
 class Reader:
     """Samples are numbered through the shards in order."""
 
-    def __init__(self, entries: Sequence[Entry], options: Mapping[str, Any]) -> None:
-        self.entries, self.options = entries, options
-        self._starts = np.cumsum([0, *(entry.samples for entry in entries)])
+    def __init__(self, shards: ShardList) -> None:
+        self.shards, self._starts = shards, shards.starts
         self._open: OrderedDict[int, OpenShard] = OrderedDict()
         self._most_open = _most_open()
 
@@ -40,13 +39,13 @@ class Reader:
         if number not in self._open:
             if len(self._open) == self._most_open:
                 self._open.popitem(last=False)[1].close()
-            self._open[number] = OpenShard(self.entries[number], self.options)
+            self._open[number] = OpenShard(entry := self.shards.entry(number), entry.options)
         self._open.move_to_end(number)
         return self._open[number]
 
     def key_and_url(self, sample: int) -> tuple[str, str]:
         shard, position = map(int, self.locate(np.array(sample)))
-        return self.shard(shard).index.key(position), self.entries[shard].url
+        return self.shard(shard).index.key(position), self.shards.entry(shard).url
 
     def name(self, sample: int) -> str:
         return sample_name(*self.key_and_url(sample))

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from ..core.shape import Array, Shape
+from ..core.shape import Shape
+from ..media.measure import Measure
 from .columns import JsonField, SizeColumn
-from .shards import Corpus
+from .reader import Reader
+from .source import Block, Cut, Request, Source, Wrapper
 
 
 class _Unmeasured(Exception):
@@ -60,26 +63,38 @@ class Filter:
             return Filter, (self.keeps, self.fields)
         return _unpickled, (cloudpickle.dumps(self.keeps), self.fields)
 
-    def apply(self, rows: Iterable[int], corpus: Corpus, sizes: Callable[[], SizeColumn]) -> tuple[Array, list[int]]:
-        """The rows that pass, and those that could not be judged for want of a size."""
-        paths = [path.removeprefix("json.") for path in self.fields]
-        columns = corpus.load([JsonField(path) for path in paths]) if paths else []
+
+class Filtered(Wrapper):
+    def __init__(self, inner: Source, chosen: Filter) -> None:
+        super().__init__(inner)
+        self._filter = chosen
+
+    def key(self) -> Any:
+        return None
+
+    def block(self, cut: Cut, request: Request) -> Block:
+        block, names = self.inner.block(cut, request), self._filter.fields
+        population, paths = block.population, [path.removeprefix("json.") for path in names]
+        columns = [c.tolist() for c in self.columns(cut, [JsonField(path) for path in paths])] if paths else []
         fields = {name: column for path, column in zip(paths, columns) for name in (path, f"json.{path}")}
-        kept, unmeasured = [], []
-        for at in rows:
+        measure = request.measure
+        sizes = functools.cache(lambda: self.columns(cut, [measure or Measure()])[0])
+        kept, unmeasured = [], {}
+        for at in population.rows(np.arange(len(population))).tolist():
             try:
-                if self.keeps(Row(at, fields, sizes)):
+                if self._filter.keeps(Row(at, fields, sizes)):
                     kept.append(at)
             except _Unmeasured:
-                unmeasured.append(at)
+                kept.append(at)
+                unmeasured[at] = sizes().problems[at]
             except TypeError as error:
                 if all(column[at] is not None for column in columns):
                     raise
                 raise ValueError(
-                    f"where() failed on sample {corpus.reader().name(at)}, which lacks one of {list(self.fields)} "
-                    f"({error}); give a default with row.get(name, default)"
+                    f"where() failed on sample {Reader(self.shards).name(population.stored(at))}, which lacks one of "
+                    f"{list(names)} ({error}); give a default with row.get(name, default)"
                 ) from error
-        return np.array(kept, np.int64), unmeasured
+        return block.keeping(np.array(kept, np.int64), unmeasured)
 
 
 def _unpickled(keeps: bytes, fields: tuple[str, ...]) -> Filter:

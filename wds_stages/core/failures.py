@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextvars import ContextVar
 
 from .errors import Handler
 from .limits import limit, past
+from .workers import worker_place
 
 # Before anything has succeeded, the same error this often means that an endless source is going round.
 _ROUNDS = 8
+# Where `ws.WebLoader` is told that a handler asked to stop, so that it stops all its workers.
+STOPS: ContextVar[list[Exception] | None] = ContextVar("wds_stages_stops", default=None)
 
 
 class Failures:
@@ -25,6 +29,12 @@ class Failures:
     def report(self, error: Exception) -> bool:
         """The handler's answer: whether to go on."""
         if not self.handler(error):
+            if (stops := STOPS.get()) is not None:
+                stops.append(error)
+            elif worker_place()[1] > 1:
+                raise ValueError(
+                    f"the handler asked to stop, which only ws.WebLoader can pass on to the other workers: {error}"
+                ) from error
             return False
         self._last = error
         self._in_a_row += 1

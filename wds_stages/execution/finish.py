@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -28,6 +30,7 @@ class Item(NamedTuple):
     key: Any
     url: Any
     origin: tuple[int | str, ...]
+    notes: Mapping[str, Any] | None = None  # what the batch says of it, besides its key and shard
 
 
 class HandlerStop(Exception):
@@ -94,11 +97,11 @@ class Finisher:
         self.counts.batches += 1
         self.counts.emitted += sum(marks)
         self.counts.repeated += len(marks) - sum(marks)
+        notes = {name: [(item.notes or {})[name] for item in filled] for name in filled[0].notes or ()}
+        if "__source__" in notes:
+            self.counts.add(Counts(parts=Counter(itertools.compress(notes["__source__"], marks))))
         if isinstance(batch, dict):
+            batch.update(notes)
             batch["__key__"], batch["__url__"] = [item.key for item in filled], [item.url for item in filled]
             batch.update(labels, __real__=torch.from_numpy(np.array(marks)), __shape__=shape)
         return batch
-
-
-def step_labels(step: int, lr_scale: float) -> dict[str, Any]:
-    return {"__step__": step, "__lr_scale__": float(lr_scale)}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.data import get_worker_info
+_COUNTED = ("batches", "emitted", "repeated", "dropped", "skipped")
 
 
 @dataclass
@@ -16,16 +17,23 @@ class Counts:
     repeated: int = 0
     dropped: int = 0  # by remainder="drop"
     skipped: int = 0  # by a handler, or by a step before the stage
+    reading: float = 0.0  # seconds
+    working: float = 0.0  # seconds, reading included
+    parts: Counter[str] | None = None  # the real samples from each part of a mix
 
     def add(self, other: Counts) -> None:
         for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + value)
+            if value:
+                setattr(self, name, value + getattr(self, name) if getattr(self, name) else value)
 
     def take(self) -> Counts:
         """The counts since the last call."""
         taken = Counts(**vars(self))
         vars(self).update(vars(Counts()))
         return taken
+
+    def stats(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in _COUNTED}
 
 
 @dataclass
@@ -37,14 +45,9 @@ class Run:
     endless: bool = False  # the dataset starts again whenever it ends
     passes: int = 0
     arrived: int = 0  # samples that have reached a stage
+    gathering: bool = False  # a stage holds samples of the last pass for its next batch
     counts: Counts = field(default_factory=Counts)
     carried: dict[int, Any] = field(default_factory=dict)  # what each stage keeps from one pass to the next
 
 
 CURRENT: ContextVar[Run | None] = ContextVar("wds_stages_run", default=None)
-
-
-def worker_place() -> tuple[int, int]:
-    """This worker's number, and how many there are."""
-    info = get_worker_info()
-    return (0, 1) if info is None else (info.id, info.num_workers)

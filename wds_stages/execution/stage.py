@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,11 +15,15 @@ from ..core.failures import Failures
 from ..media.collate import dict_collate
 from ..media.measure import Measure, SizeSpec
 from ..rules.buckets.assign import Buckets, measures
-from ..rules.rule import BucketRule, Rule, ScheduleRule
+from ..rules.by_epochs import EpochScheduleRule
+from ..rules.by_steps import StepScheduleRule
+from ..rules.fixed import FixedRule
+from ..rules.for_buckets import rule_for
+from ..rules.rule import Rule
 from ..rules.schedules.schedule import Schedule
 from .finish import Collate, Finisher, Transform
 from .run import CURRENT, Counts, Run
-from .streamed.runner import Batches, stream_buckets, stream_schedule
+from .streamed.runner import Batches, StreamedPass
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +34,7 @@ class Stage:
     transform: Transform | None
     collate: Collate
     seed: int
-    handler: Handler
+    own_handler: Handler | None
     measure: Measure | None = None
     buffer_bytes: int = 0
 
@@ -46,37 +49,46 @@ class Stage:
             if made_by in ("fit_image", "fit_video", "load_audio", "dict_collate_and_pad"):
                 raise TypeError(f"{made_by} makes a {name}; call it, as in {name}={made_by}(...)")
 
-    def __call__(self, samples: Iterable[Any]) -> Batches:
-        run = CURRENT.get()
-        if run is None and isinstance(self.rule, ScheduleRule) and self.rule.continuous:
-            warnings.warn(
-                "multigrid_batched starts at step 0 on every pass, since only ws.WebLoader can tell it the step",
-                stacklevel=2,
-            )
-        run = run or Run()
-        finisher = self.finisher(run.counts)
-        if isinstance(self.rule, ScheduleRule):
-            return Batches(stream_schedule(samples, self.rule, finisher, run), run.counts)
-        assert self.measure is not None
-        return Batches(stream_buckets(samples, self.rule, self.measure, self.buffer_bytes, finisher, run), run.counts)
+    @property
+    def handler(self) -> Handler:
+        """Where no source offers one."""
+        return reraise_exception if self.own_handler is None else self.own_handler
 
-    def finisher(self, counts: Counts) -> Finisher:
-        return Finisher(self.transform, self.collate, self.seed, self.measure, Failures(self.handler), counts)
+    def __call__(self, samples: Iterable[Any]) -> Batches:
+        run = CURRENT.get() or Run()
+        finisher, told = self.finisher(run.counts, self.handler), CURRENT.get() is not None
+        return Batches(StreamedPass(self.rule, self.buffer_bytes, finisher, run, told).batches(samples), run.counts)
+
+    def finisher(self, counts: Counts, handler: Handler) -> Finisher:
+        return Finisher(self.transform, self.collate, self.seed, self.measure, Failures(handler), counts)
 
     def evaluation(self) -> Stage:
         """This stage for evaluation: it drops nothing, and a multi-scale schedule keeps to its base."""
-        rule = self.rule
-        if isinstance(rule, ScheduleRule):
-            if rule.continuous:
-                raise ValueError("multigrid_batched has no end, so it cannot evaluate; use multiscale_batched")
-            if hasattr(rule.schedule, "evaluation"):
-                rule = replace(rule, schedule=rule.schedule.evaluation())
-        return replace(self, rule=replace(rule, remainder="partial") if rule.remainder == "drop" else rule)
+        return replace(self, rule=self.rule.evaluation())
 
 
 def evaluation_steps(pipeline: Iterable[Any]) -> list[Any]:
     """A pipeline's steps, with each stage in its form for evaluation."""
     return [step.evaluation() if isinstance(step, Stage) else step for step in pipeline]
+
+
+def batched(
+    batch_size: int,
+    *,
+    transform: Transform | None = None,
+    collate: Collate = dict_collate,
+    remainder: str = "partial",
+    seed: int = 0,
+    handler: Handler | None = None,
+) -> Stage:
+    """A stage of `batch_size` samples a batch, which needs no sizes. The rest is as in `bucket_batched`.
+
+    On `IndexedShards` it takes the place of `.batched(n)` and `with_epoch`.
+
+    >>> [batch["x"].tolist() for batch in batched(2)({"x": n} for n in range(3))]
+    [[0, 1], [2]]
+    """
+    return Stage(FixedRule.of(batch_size, remainder), transform, collate, seed, handler)
 
 
 def bucket_batched(
@@ -94,7 +106,7 @@ def bucket_batched(
     collate: Collate = dict_collate,
     remainder: str = "partial",
     seed: int = 0,
-    handler: Handler = reraise_exception,
+    handler: Handler | None = None,
 ) -> Stage:
     """A stage that batches samples of one bucket together.
 
@@ -110,18 +122,16 @@ def bucket_batched(
         buffer_bytes: when streamed, the most that each worker holds.
         transform: `transform(sample, shape, rng)`, run once a sample's batch is complete.
         remainder: what becomes of a short batch: "partial", "pad" (with marked repeats) or "drop".
-        handler: is given the error for a sample that cannot be measured, decoded or placed.
+        handler: is given the error for a sample that cannot be measured, decoded or placed. By default it is a
+            planned source's, and otherwise raises.
 
     >>> import wds_stages as ws
     >>> stage = bucket_batched(ws.LengthBuckets([2, 8]), batch_size=2, collate=ws.dict_collate_and_pad("ids"))
     >>> [batch["ids"].tolist() for batch in stage([{"ids": [1]}, {"ids": [4, 5, 6]}, {"ids": [2, 3]}])]
     [[[1, 0], [2, 3]], [[4, 5, 6]]]
     """
-    rule = BucketRule(buckets, Capacity.checked(batch_size, budget, batch_multiple, cost), sync, remainder)
-    measure = Measure(size, measures(buckets), size_id=size_id)
-    if size is None:
-        prefer = getattr(transform, "field", None)
-        measure = replace(measure, prefer=prefer, skip=tuple(getattr(transform, "together", ())))
+    rule = rule_for(buckets, Capacity.checked(batch_size, budget, batch_multiple, cost), sync, remainder)
+    measure = Measure(size, measures(buckets), size_id=size_id).taken_by(transform)
     return Stage(rule, transform, collate, seed, handler, measure, whole("buffer_bytes", buffer_bytes))
 
 
@@ -132,7 +142,7 @@ def multiscale_batched(
     collate: Collate = dict_collate,
     remainder: str = "partial",
     seed: int = 0,
-    handler: Handler = reraise_exception,
+    handler: Handler | None = None,
 ) -> Stage:
     """A stage whose shape and batch size follow a schedule, the same on every rank. An epoch is one pass.
 
@@ -140,7 +150,7 @@ def multiscale_batched(
 
         multiscale_batched(MultiScale(256, 128), transform=fit_image(crop="random_resized", flip=True))
     """
-    return Stage(ScheduleRule(schedule, seed, remainder), transform, collate, seed, handler)
+    return Stage(EpochScheduleRule(schedule, seed, remainder), transform, collate, seed, handler)
 
 
 def multigrid_batched(
@@ -150,7 +160,7 @@ def multigrid_batched(
     collate: Collate = dict_collate,
     remainder: str = "partial",
     seed: int = 0,
-    handler: Handler = reraise_exception,
+    handler: Handler | None = None,
 ) -> Stage:
     """Like `multiscale_batched`, but its length is in steps, and it runs over the data's end without a break.
 
@@ -158,4 +168,4 @@ def multigrid_batched(
 
         multigrid_batched(Multigrid(Shape(224, 224, 16), 8, milestones=[0, 4000, 6500]), transform=fit_video())
     """
-    return Stage(ScheduleRule(schedule, seed, remainder, continuous=True), transform, collate, seed, handler)
+    return Stage(StepScheduleRule(schedule, seed, remainder), transform, collate, seed, handler)

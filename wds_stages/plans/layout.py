@@ -33,7 +33,15 @@ def bucket_layout(
     remainder: str,
     rng: np.random.Generator | None,
 ) -> Layout:
-    """The steps of an epoch. Their number never depends on `rng`; None keeps them in order."""
+    """The steps of an epoch, from each pool's count. Their number never depends on `rng`; None keeps them in order.
+
+    Pools of 5 and 1, in batches of 2 on 2 ranks: the first fills a step, and what is left of both shares one.
+
+    >>> options = {"world_size": 2, "sync": "cost", "remainder": "partial", "rng": None}
+    >>> layout = bucket_layout(np.array([5, 1]), [2, 2], [1.0, 1.0], **options)
+    >>> layout.pool.tolist(), layout.count.tolist()
+    ([[0, 0], [0, 1]], [[2, 2], [1, 1]])
+    """
     sizes = np.array(batch_sizes, np.int64)
     full, left = np.divmod(counts, sizes * world_size)
     shared = None
@@ -52,6 +60,14 @@ def bucket_layout(
         times.append(rng.random(len(shared.pool)) if rng else np.ones(len(shared.pool)))
     order = np.argsort(np.concatenate(times), kind="stable")
     return Layout(np.concatenate([p.pool for p in parts])[order], np.concatenate([p.count for p in parts])[order])
+
+
+def layout_steps(counts: Array, batch_sizes: list[int], *, world_size: int, sync: str, remainder: str) -> int:
+    """How many steps `bucket_layout` gives, without making them."""
+    sizes, drops = np.array(batch_sizes, np.int64), remainder == "drop"
+    batches = counts // sizes if drops else -(-counts // sizes)  # pools
+    sharing = batches if sync == "shape" else batches.sum()
+    return int(np.sum(sharing // world_size if drops else -(-sharing // world_size)))
 
 
 def _with_short_step(count: Array, left: int) -> Array:

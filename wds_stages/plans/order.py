@@ -1,4 +1,4 @@
-"""Shuffles samples and deals them to ranks, so that each rank reads runs of neighbours.
+"""The plain shuffle, and the reading order of planner 1, in which released states finish their epochs.
 
 Shards are shuffled. They are cut into chunks of neighbouring samples, and the chunks are shuffled within
 a group of shards. That order decides which rank gets a sample. Each rank's samples are then shuffled

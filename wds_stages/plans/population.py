@@ -2,32 +2,62 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ..core.seeds import generator
 from ..core.shape import Array, Sizes
-from .order import reading_order
+from .order import ranges
+
+Shuffle: TypeAlias = bool | Literal["full"]
+
+# A state names the planner that made it. Whatever changes a plan needs a new number, and the old code kept.
+PLANNER = 2
+LANES = 64
+
+
+class Recipe(NamedTuple):
+    """What shapes an epoch's plans besides the data and the rule. A state keeps it until its epoch ends."""
+
+    planner: int = PLANNER
+    blocks: int = 1
+    lanes: int = LANES
 
 
 @dataclass(frozen=True)
 class Population:
-    """`count` samples in storage order, of which a plan takes `members` (rising; None for all)."""
+    """One block: `count` rows in storage order, of which a plan takes `members` (rising; None for all).
+
+    A row is one real use of a sample. A sample that comes several times has adjacent rows.
+    """
 
     count: int
-    sizes: Sizes | None = None
-    shards: Array | None = None  # the samples in each
+    sizes: Sizes | None = None  # each row's, to plan with. As a multiset they are the same in every epoch
+    shards: Array | None = None  # the rows in each shard
     members: Array | None = None
     seed: int = 0
-    shuffle: bool = True
+    shuffle: Shuffle = True
+    recipe: Recipe = field(default_factory=Recipe)
+    block: int = 0
+    numbers: Array | None = None  # each row's number in storage; None where that is the row
+    real_sizes: Sizes | None = None  # where `sizes` only bound them
+    parts: Array | None = None  # the shards in each part of a mix
+    marks: Mapping[str, Array] = field(default_factory=dict)  # values by row, which reach the last step
 
     def __len__(self) -> int:
         return self.count if self.members is None else len(self.members)
 
-    def without(self, samples: Array) -> Population:
+    def generator(self, label: str, epoch: int) -> np.random.Generator | None:
+        """The draws for this block in an epoch; None if it is not shuffled."""
+        return generator(label, self.seed, epoch, *[self.block] * bool(self.block)) if self.shuffle else None
+
+    def without(self, rows: Array) -> Population:
         keep = np.zeros(self.count, bool)
         keep[slice(None) if self.members is None else self.members] = True
-        keep[samples] = False
+        keep[rows] = False
         return replace(self, members=np.flatnonzero(keep))
 
     def member_sizes(self) -> Sizes:
@@ -35,13 +65,43 @@ class Population:
             raise TypeError("buckets need each sample's size; pass Sizes(...) rather than a number")
         return self.sizes if self.members is None else self.sizes.take(self.members)
 
-    def ids(self, rows: Array) -> Array:
-        """The storage numbers of these rows of the members."""
-        return rows if self.members is None else self.members[rows]
+    def member_shards(self) -> Array | None:
+        """The members in each shard."""
+        if self.shards is None or self.members is None:
+            return self.shards
+        return np.diff(self.members.searchsorted(np.cumsum(self.shards)), prepend=0)
 
-    def order(self, world_size: int, rng: np.random.Generator | None) -> Array:
-        """The rows of the members, in reading order."""
-        shards = self.shards
-        if shards is not None and self.members is not None:
-            shards = np.diff(self.members.searchsorted(np.cumsum(shards)), prepend=0)
-        return reading_order(len(self), shards, world_size, rng)
+    @property
+    def true_sizes(self) -> Sizes | None:
+        """Each row's own size."""
+        return self.sizes if self.real_sizes is None else self.real_sizes
+
+    def rows(self, places: Array) -> Array:
+        """The rows at these places among the members."""
+        return places if self.members is None else self.members[places]
+
+    def stored(self, rows: Any) -> Any:
+        """The storage numbers of these rows."""
+        return rows if self.numbers is None else self.numbers[rows]
+
+    def repeated(self, times: Array, mark: str) -> Population:
+        """Each member `times` times (one count a member; 0 leaves it out), with its copies numbered in `mark`.
+
+        >>> twice = Population(3, shards=np.array([2, 1])).repeated(np.array([2, 0, 1]), "copy")
+        >>> twice.numbers.tolist(), twice.marks["copy"].tolist(), twice.shards.tolist()
+        ([0, 0, 2], [0, 1, 0], [2, 1])
+        """
+        rows, shards = self.rows(np.arange(len(self))).repeat(times), self.member_shards()
+        if shards is not None:
+            shards = np.diff(np.concatenate([[0], np.cumsum(times)])[np.cumsum(shards)], prepend=0)
+        marks = {name: values[rows] for name, values in self.marks.items()}
+        return replace(
+            self,
+            count=len(rows),
+            sizes=None if self.sizes is None else self.sizes.take(rows),
+            shards=shards,
+            members=None,
+            numbers=self.stored(rows),
+            real_sizes=None if self.real_sizes is None else self.real_sizes.take(rows),
+            marks=marks | {mark: ranges(np.zeros_like(times), times, np.int32)},
+        )

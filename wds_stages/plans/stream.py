@@ -1,122 +1,127 @@
-"""The plan of a continuous schedule, which reads one shuffle after another."""
+"""Blocks laid end to end, one pass after another, for steps that run over their ends."""
 
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.seeds import generator
 from ..core.shape import Array
 from ..core.step import Step
-from ..rules.rule import ScheduleRule
-from .epoch import SPARES, check_place, step_columns
-from .order import shuffle_parts
+from .course import Blocks, block_order
+from .deal import deal
+from .order import ranges
 from .population import Population
-from .share import PlannedBatch, Share
+from .share import SPARES, Share, form_columns
+
+_CANARY = np.full(40, 250)
 
 
-class RunPlan:
-    """The global steps `first` to `stop` of a run. Every batch is full, and no sample is a repeat.
+class Piece(NamedTuple):
+    """One block in one pass over the data, and its places in the whole stream."""
 
-    The shuffles stand end to end, and place q in that stream belongs to rank q mod `world_size`. The
-    stream begins at step `origin` with `opening`, the unseen rest of shuffle number `shuffle`.
+    turn: int
+    block: int
+    start: int
+    stop: int
+
+
+class Stream:
+    """One leg of the stream. From the place `begin` on, place `begin + q` belongs to rank q mod `world_size`.
+
+    If an `earlier` leg ended within a piece, this one opens with the rest of that piece. With blocks of 5 and 4
+    samples on 2 ranks, rank 0 takes 3 of the first and 2 of the second, and rank 1 takes 2 and 2.
     """
 
-    dropped = 0
+    def __init__(self, blocks: Blocks, world_size: int, begin: int, earlier: Stream | None = None) -> None:
+        self.blocks, self.world_size, self.begin, self._earlier = blocks, world_size, begin, earlier
+        self._counts = blocks.counts()
+        self.total = int(self._counts.sum())
+        self._held: dict[Piece, tuple[Population, Array, Array]] = {}
 
-    def __init__(
-        self,
-        population: Population,
-        rule: ScheduleRule,
-        world_size: int,
-        *,
-        first: int,
-        stop: int,
-        origin: int = 0,
-        shuffle: int = 0,
-        opening: Population | None = None,
-    ) -> None:
-        self.world_size = world_size
-        self._population, self._shuffle = population, shuffle
-        self._opening = population if opening is None else opening
-        self._skip = first - origin
-        found: dict[Step, int] = {}
-        steps = (rule.step(step) for step in range(origin, stop))
-        self._kind = np.array([found.setdefault(step, len(found)) for step in steps], np.int32)
-        self._kinds = list(found)
-        self._bounds = np.cumsum([0, *np.array([kind.batch_size for kind in self._kinds])[self._kind]])
-        self._held: dict[int, tuple[Array, Array]] = {}
+    def piece(self, place: int) -> Piece:
+        """The piece that holds this place."""
+        turn = place // self.total
+        order = block_order(self.blocks, turn) if len(self._counts) > 1 else np.zeros(1, int)
+        edges = turn * self.total + np.cumsum([0, *self._counts[order]])
+        at = int(edges.searchsorted(place, "right")) - 1
+        return Piece(turn, int(order[at]), int(edges[at]), int(edges[at + 1]))
 
-    def __len__(self) -> int:
-        return len(self._kind) - self._skip
-
-    def batch(self, step: int, rank: int = 0) -> PlannedBatch:
-        """The samples and the shape of one batch."""
-        check_place(step, rank, len(self), self.world_size)
-        step += self._skip
-        indices = self._stream(rank, *self._bounds[step : step + 2])[0].astype(np.int64)
-        return PlannedBatch(indices, np.ones(len(indices), bool), self._kinds[self._kind[step]].shape)
-
-    def share(self, rank: int, start: int = 0) -> Share:
-        """The batches of one rank, from step `start` on."""
-        bounds, kind = self._bounds[self._skip + start :], self._kind[self._skip + start :]
-        indices, shuffles = self._stream(rank, bounds[0], bounds[-1])
+    def share(self, rank: int, start: int, forms: Sequence[Step], form: Array, end: int | None, pad: bool) -> Share:
+        """A rank's batches of these forms, from its sample number `start` on. The place `end` may cut the last."""
+        sizes = np.array([each.batch_size for each in forms])[form]  # steps
+        stop = start + int(sizes.sum())
+        count, last = sizes.copy(), min(stop, stop if end is None else self._before(end, rank))
+        count[-1] -= stop - last
+        taken = self._taken(rank, start, last)
+        if not count[-1]:  # a rank with nothing real left repeats the last sample of rank 0
+            assert end is not None
+            taken += self._taken(0, self._before(end, 0) - 1, self._before(end, 0))
+        sources = np.maximum(1, count)
+        totals = sizes if pad else sources
+        within = ranges(np.zeros_like(totals), totals)  # each sample's place in its batch
+        places = (np.cumsum(sources) - sources).repeat(totals) + within % sources.repeat(totals)
+        columns = {name: np.concatenate([part[name] for part in taken])[places] for name in taken[0]}
+        population = next(reversed(self._held.values()))[0]
         return Share(
-            indices=indices,
-            real=np.ones(len(indices), bool),
-            shuffles=shuffles,
-            bounds=bounds - bounds[0],
-            pools=np.zeros(len(kind), np.int32),
-            spares=self._population.ids(np.linspace(0, len(self._population) - 1, SPARES, dtype=int))[None],
-            **step_columns(self._kinds, kind),
+            indices=columns.pop("indices"),
+            real=within < count.repeat(totals),
+            shuffles=columns.pop("shuffles"),
+            bounds=np.concatenate([[0], np.cumsum(totals)]),
+            pools=np.zeros(len(form), np.int32),
+            spares=population.stored(population.rows(np.linspace(0, len(population) - 1, SPARES, dtype=int)))[None],
+            marks=columns,
+            **form_columns(forms, form),
         )
 
-    def rest(self) -> tuple[int, Population]:
-        """The shuffle under way when this plan ends, and its samples not yet seen."""
-        taken = int(self._bounds[-1])
-        turn = self._turn(taken * self.world_size)
-        samples, starts = self._dealt(turn)
-        seen = [samples[starts[rank] :][: taken - self._before(turn, rank)] for rank in range(self.world_size)]
-        return self._shuffle + turn, self._of(turn).without(np.concatenate(seen))
-
     def checksum(self) -> int:
-        """Tells whether another process, or a later run, made this same stream."""
-        return zlib.crc32(self._dealt(0)[0].tobytes())
+        """Tells whether another process, or a later run, makes this same stream."""
+        if len(self._counts) == 1:
+            return zlib.crc32(self._dealt(self.piece(self.begin))[1].tobytes())
+        # The leg may have begun many blocks ago. Any population shows whether the generators are the same.
+        blocks = self.blocks
+        canary = Population(int(_CANARY.sum()), None, _CANARY, None, blocks.seed, blocks.shuffle, blocks.recipe)
+        rows = deal(canary, None, np.full((1, 2), len(canary) // 2), canary.generator("run", 0))
+        return zlib.crc32(rows.tobytes() + self._counts.tobytes())
 
-    def _of(self, turn: int) -> Population:
-        return self._population if turn else self._opening
+    def _before(self, place: int, rank: Any) -> Any:
+        """How many samples a rank takes in this leg before a place."""
+        return -((rank - max(0, place - self.begin)) // self.world_size)
 
-    def _turn(self, place: int) -> int:
-        """Which shuffle, counted from the opening, holds this place of the stream."""
-        return 0 if place < len(self._opening) else 1 + (place - len(self._opening)) // len(self._population)
+    def _dealt(self, piece: Piece) -> tuple[Population, Array, Array]:
+        """What this leg has of a piece; its rows by rank; and where each rank's begin."""
+        if piece not in self._held:
+            self._held = dict(list(self._held.items())[-1:])
+            if self._earlier is not None and piece.start <= self.begin:
+                population = self._earlier._rest(piece, self.begin)
+            else:
+                population = self.blocks.population(piece.block, piece.turn)
+            ranks = np.arange(self.world_size)
+            need = self._before(piece.stop, ranks) - self._before(piece.start, ranks)
+            if need.sum() != len(population):
+                raise self.blocks.miscounted()
+            rows = deal(population, None, need[None], population.generator("run", piece.turn))
+            self._held[piece] = population, rows, np.concatenate([[0], np.cumsum(need)])
+        return self._held[piece]
 
-    def _before(self, turn: int, rank: int) -> int:
-        """How many samples this rank takes before this shuffle."""
-        place = len(self._opening) + (turn - 1) * len(self._population) if turn else 0
-        return -((rank - place) // self.world_size)
+    def _rest(self, piece: Piece, end: int) -> Population:
+        """What is unseen of a piece if this leg ends at the place `end`."""
+        population, rows, starts = self._dealt(piece)
+        ranks = np.arange(self.world_size)
+        return population.without(
+            rows[ranges(starts[:-1], self._before(end, ranks) - self._before(piece.start, ranks))]
+        )
 
-    def _dealt(self, turn: int) -> tuple[Array, Array]:
-        """One shuffle's samples by rank, and where each rank's begin."""
-        if turn not in self._held:
-            population = self._of(turn)
-            rng = generator("run", population.seed, self._shuffle + turn) if population.shuffle else None
-            order = population.order(self.world_size, rng)
-            parts = np.array([self._before(turn + 1, r) - self._before(turn, r) for r in range(self.world_size)])
-            if rng and population.shards is not None:
-                order = order[shuffle_parts(np.arange(len(order)), parts, rng)]
-            self._held = {t: held for t, held in self._held.items() if abs(t - turn) == 1}
-            self._held[turn] = population.ids(order), np.concatenate([[0], np.cumsum(parts)])
-        return self._held[turn]
-
-    def _stream(self, rank: int, start: int, stop: int) -> tuple[Array, Array]:
-        """Places `start` to `stop` of one rank's stream, and the shuffle that each comes from."""
-        pieces, numbers = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
+    def _taken(self, rank: int, start: int, stop: int) -> list[dict[str, Array]]:
+        """A rank's samples number `start` to `stop`, as columns for each piece that they lie in."""
+        parts = []
         while start < stop:
-            turn = self._turn(int(start) * self.world_size + rank)
-            samples, starts = self._dealt(turn)
-            mine = samples[starts[rank] : starts[rank + 1]]
-            pieces.append(mine[start - self._before(turn, rank) :][: stop - start].copy())
-            numbers.append(np.full(len(pieces[-1]), self._shuffle + turn, np.int32))
-            start += len(pieces[-1])
-        return np.concatenate(pieces), np.concatenate(numbers)
+            piece = self.piece(self.begin + start * self.world_size + rank)
+            population, rows, starts = self._dealt(piece)
+            mine = rows[starts[rank] : starts[rank + 1]][start - self._before(piece.start, rank) :][: stop - start]
+            columns = {"indices": population.stored(mine.copy()), "shuffles": np.full(len(mine), piece.turn, np.int32)}
+            parts.append(columns | {name: values[mine] for name, values in population.marks.items()})
+            start += len(mine)
+        return parts

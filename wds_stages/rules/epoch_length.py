@@ -8,10 +8,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ..core.checks import whole
-from ..core.seeds import generator
 from ..core.shape import Shape, Sizes, as_sizes
-from .pools import make_pools
-from .rule import BucketRule, HasRule, Rule
+from .rule import HasRule
 
 
 class EpochLength(NamedTuple):
@@ -28,26 +26,9 @@ def streamed_length(
     world_size: int,
     sizes: Sizes | Iterable[Shape] | None,
 ) -> EpochLength:
-    mean = _mean_batch(batch_size.rule, sizes) if hasattr(batch_size, "rule") else whole("batch_size", batch_size)
+    table = None if sizes is None else as_sizes(sizes)
+    mean = batch_size.rule.mean_batch(table) if hasattr(batch_size, "rule") else whole("batch_size", batch_size)
     workers = max(1, whole("num_workers", num_workers, 0))
     batches = math.ceil(Fraction(whole("num_samples", num_samples)) / (mean * whole("world_size", world_size)))
     per_worker = -(-batches // workers)
     return EpochLength(per_worker, per_worker * workers)
-
-
-def _mean_batch(rule: Rule, sizes: Sizes | Iterable[Shape] | None) -> Fraction:
-    if not isinstance(rule, BucketRule):
-        if rule.continuous or not hasattr(rule.schedule, "choices"):
-            raise ValueError(
-                f"the length of a {type(rule.schedule).__name__} is in steps, not epochs; pass steps= to ws.WebLoader"
-            )
-        return Fraction(sum(c.batch_size for c in rule.schedule.choices), len(rule.schedule.choices))
-    if rule.capacity.budget is None and isinstance(rule.capacity.batch_size, int):
-        return Fraction(rule.capacity.count(Shape()))
-    if sizes is None:
-        raise ValueError("this stage's batch size varies, so pass sizes=: the Sizes of your data, or of a part")
-    pools = make_pools(as_sizes(sizes), rule, 1, generator("epoch_length"))
-    counts = pools.counts().tolist()
-    if not any(counts):
-        raise ValueError("none of these sizes fits a batch; raise budget")
-    return sum(counts) / sum(map(Fraction, counts, pools.batch_sizes), Fraction(0))

@@ -2,88 +2,151 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any, Protocol
 
-from ..core.checks import one_of, whole
-from ..core.cost import Capacity
+import numpy as np
+
+from ..core.cost import product_cost
 from ..core.errors import Handler
-from ..core.shape import Shape, as_shape
-from ..core.step import Step
-from .buckets.assign import Buckets, measures
-from .buckets.length import LengthBuckets
-from .schedules.schedule import Schedule
+from ..core.shape import Array, Shape, Sizes
+from ..plans.by_block import BlockCourse
+from ..plans.course import Blocks, Course, Refuse, Tally
+from ..plans.plan import NothingLeftError, Plan
+from ..plans.population import Population
+from .grouping import Grouping, StreamPlace
+from .waste import Waste, picture_waste
 
 REMAINDERS = ("partial", "pad", "drop")
 
 
-@dataclass(frozen=True)
-class BucketRule:
-    """Each sample's size chooses its batch."""
+class Rule(ABC):
+    """Which samples may share a batch. A rule is a frozen dataclass with a `remainder`.
 
-    buckets: Buckets
-    capacity: Capacity
-    sync: str = "cost"
-    remainder: str = "partial"
+    A new kind needs the four abstract methods. The others have defaults that are right, if not the quickest.
+    """
 
-    def __post_init__(self) -> None:
-        one_of("sync", self.sync, ("cost", "shape"))
-        one_of("remainder", self.remainder, REMAINDERS)
-        if not hasattr(self.buckets, "assign"):
-            raise TypeError(
-                f"buckets must be AspectBuckets, LengthBuckets, VideoBuckets or an object with .assign and "
-                f".shapes, not {self.buckets!r}; a schedule goes to multiscale_batched or multigrid_batched"
-            )
-        shapes = [Shape(*shape) for shape in getattr(self.buckets, "shapes", ())]
-        too_dear = [shape for shape in shapes if not self.capacity.count(shape)]
-        if isinstance(self.buckets, LengthBuckets):
-            if not shapes and isinstance(self.capacity.batch_size, dict):
-                raise ValueError("batch_size by shape needs LengthBuckets(boundaries); or pass budget")
-            return
-        # Clips may all be too short to reach the dearest shapes, so those fail by sample instead.
-        stills = measures(self.buckets) == "picture" and all(shape.length == 1 for shape in shapes)
-        if too_dear and (stills or too_dear == shapes):
-            raise ValueError(f"a bucket {self.capacity.over_budget(too_dear[0])}, which counts pixels")
+    remainder: str
+
+    @property
+    def same_length(self) -> bool:
+        """Whether every epoch has as many steps."""
+        return True
+
+    # Planned
+
+    @abstractmethod
+    def plan(self, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse) -> Plan:
+        """The batches of one block, which begin at the global step `first_step`.
+
+        Their number may depend only on the settings, the world size and the multiset of the members' `sizes`.
+        `refuse` is told of each sample that fits no batch.
+        """
+
+    def items(self, population: Population) -> Population:
+        """The rows to plan, where a sample comes as several. It may depend only on the settings' `kind`."""
+        return population
+
+    def strata(self, sizes: Sizes) -> Array:
+        """A label for each size, such that in a plan the longest with a label can stand for any other.
+
+        A mix rotates samples within a label. -1 is for a size that fits no batch.
+        """
+        return distinct(sizes)[1]
+
+    def course(self, blocks: Blocks, world_size: int, epoch_steps: int | None) -> Course:
+        """How its steps go through the blocks."""
+        return BlockCourse(blocks, self, world_size)
+
+    def epoch_steps(self, asked: int | None) -> int | None:
+        """For a rule that runs over the ends of the data, the steps in an epoch, given what the loader `asked`."""
+        return None
+
+    def first_step(self, blocks: Blocks, world_size: int, epoch: int) -> int | None:
+        """The global step at which an epoch begins; None if the rule does not count steps."""
+        return None
+
+    def labels(self, step: int, lr_scale: float) -> dict[str, Any]:
+        """What the batch of a global step says of it."""
+        return {}
+
+    def room_for(self, size: Shape) -> tuple[Shape, int] | None:
+        """Where a batch's shape follows its samples: the shape and the size of a full batch of this one."""
+        return None
+
+    # The length, from counts alone
+
+    def tally(self, population: Population) -> Tally:
+        """The few numbers about a block's `items` that `steps` needs."""
+        if population.sizes is None:
+            return {"counts": np.array([len(population)])}
+        sizes = population.member_sizes()
+        firsts, labels = distinct(sizes)
+        return {"counts": np.bincount(labels), **dict(zip(Shape._fields, sizes.take(firsts).columns()))}
+
+    def tally_key(self) -> Any:
+        """Plain values that settle all that `items`, `strata` and `tally` do, so that tallies can be kept; or None."""
+        return None
+
+    def steps(self, tally: Tally, world_size: int) -> int:
+        """The length of the plan of a block with this tally."""
+        counts = tally["counts"]
+        sizes = Sizes(*(tally[axis].repeat(counts) for axis in Shape._fields)) if "length" in tally else None
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the real plan will warn
+                return len(self.plan(Population(int(counts.sum()), sizes), world_size, 0, 0, lambda *_: True))
+        except NothingLeftError:
+            return 0
+
+    # Streamed
+
+    @abstractmethod
+    def grouping(self, place: StreamPlace) -> Grouping:
+        """Where one worker's samples wait for their batch."""
+
+    def mean_batch(self, sizes: Sizes | None) -> Fraction:
+        """The samples in a batch, on average, for the length of a stream."""
+        if sizes is None:
+            raise ValueError("this stage's batch size varies, so pass sizes=: the Sizes of your data, or of a part")
+        return Fraction(len(sizes), max(1, self.steps(self.tally(self.items(Population(len(sizes), sizes))), 1)))
+
+    # States and evaluation
+
+    @abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Plain values for a state. "kind" stands for all that the others cannot rebuild, which must not change."""
+
+    @abstractmethod
+    def with_settings(self, settings: Mapping[str, Any]) -> Rule:
+        """The rule as it was when it gave these settings, which are of its own kind."""
+
+    def evaluation(self) -> Rule:
+        """Its form for evaluation, which drops nothing."""
+        return replace(self, remainder="partial") if self.remainder == "drop" else self  # type: ignore[type-var]
+
+    # The dry run
+
+    def cost_of(self, shape: Shape) -> float:
+        """Of one sample in a batch of this shape."""
+        return float(product_cost(shape))
+
+    def waste(self, plan: Plan) -> Waste:
+        return picture_waste(plan, self.cost_of)
+
+    def advice(self, report: Any) -> list[str]:
+        """What would cure the waste that a Report shows."""
+        return []
 
 
-@dataclass(frozen=True)
-class ScheduleRule:
-    """The step chooses the batch. A `continuous` schedule runs over the ends of epochs without a break."""
-
-    schedule: Schedule
-    seed: int = 0
-    remainder: str = "partial"
-    continuous: bool = False
-
-    def __post_init__(self) -> None:
-        one_of("remainder", self.remainder, REMAINDERS)
-        if not hasattr(self.schedule, "at"):
-            raise TypeError(
-                f"schedule must be MultiScale, Multigrid or an object with .at(step, seed), "
-                f"not {self.schedule!r}; buckets go to bucket_batched"
-            )
-
-    def step(self, step: int) -> Step:
-        """What the schedule asks of this step, checked, since users write schedules too."""
-        asked = self.schedule.at(step, self.seed)
-        if type(asked) is Step and type(asked.shape) is Shape and asked.batch_size > 0:
-            return asked
-        return Step(
-            as_shape(f"the shape of step {step}", asked.shape),
-            whole(f"the batch size of step {step}", asked.batch_size),
-            getattr(asked, "lr_scale", 1.0),
-            getattr(asked, "batch_multiple", 1),
-        )
-
-    def run_length(self, steps: int | None) -> int:
-        """The steps in an epoch of a continuous schedule."""
-        steps = steps or getattr(self.schedule, "total_steps", None)
-        if steps is None:
-            raise ValueError("this schedule has no total_steps, so give it one, or pass steps= to ws.WebLoader")
-        return steps
-
-
-Rule: TypeAlias = BucketRule | ScheduleRule
+def distinct(sizes: Sizes) -> tuple[Array, Array]:
+    """A row with each distinct size, and which of those each row has."""
+    _, firsts, labels = np.unique(np.stack(sizes.columns(), 1), axis=0, return_index=True, return_inverse=True)
+    return firsts, labels.reshape(-1)
 
 
 class HasRule(Protocol):
@@ -98,5 +161,5 @@ class HasRule(Protocol):
 
 def rule_of(stage: HasRule) -> Rule:
     if not hasattr(stage, "rule"):
-        raise TypeError(f"stage must come from bucket_batched, multiscale_batched or multigrid_batched: {stage!r}")
+        raise TypeError(f"stage must come from bucket_batched, multiscale_batched or the like: {stage!r}")
     return stage.rule

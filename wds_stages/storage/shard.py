@@ -21,6 +21,7 @@ from ..core.errors import ShardError
 from ..core.limits import limit, past
 from ..core.naming import shown, unsigned, without_secrets
 from .local import LocalFile, file_version, stamp_of
+from .opener import open_remote
 from .remote import RemoteFile, located
 from .urls import local_path
 
@@ -52,7 +53,7 @@ class Shard:
         try:
             return RemoteFile(self.url, self.options, self._version)
         except (ImportError, ValueError):
-            if gopen_schemes.get(scheme, _open_remote) is _open_remote:
+            if gopen_schemes.get(scheme, open_remote) is open_remote:
                 raise
             return None  # webdataset has a command for this scheme
 
@@ -97,9 +98,9 @@ class Shard:
                 file.watch()
                 stream = stack.enter_context(io.BufferedReader(file, _BUFFER))
             else:
-                stream = stack.enter_context(_reader(self.remote.blocks() if self.remote else self._piped()))
+                stream = stack.enter_context(block_reader(self.remote.blocks() if self.remote else self._piped()))
             unpacker = _unpacker(stream.peek(16))
-            yield stack.enter_context(_reader(self._unpacked(unpacker(stream)))) if unpacker else stream
+            yield stack.enter_context(block_reader(self._unpacked(unpacker(stream)))) if unpacker else stream
             if file:
                 file.check()
 
@@ -162,15 +163,5 @@ class _Blocks(io.RawIOBase):
         super().close()
 
 
-def _reader(blocks: Generator[bytes, None, None]) -> io.BufferedReader:
+def block_reader(blocks: Generator[bytes, None, None]) -> io.BufferedReader:
     return io.BufferedReader(_Blocks(blocks), _BUFFER)
-
-
-def _open_remote(url: str, mode: str = "rb", *_: Any, **__: Any) -> BinaryIO:
-    if mode != "rb":
-        raise ValueError(f"cannot write to {url}; write locally and upload, or use a pipe: URL")
-    return _reader(RemoteFile(url, {}).blocks())
-
-
-# webdataset has no opener for s3://, so this only turns an error into a working wds.WebDataset("s3://...").
-gopen_schemes.setdefault("s3", _open_remote)

@@ -13,13 +13,13 @@ import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..core.checks import positive, whole
-from ..execution.planned.indexed_shards import IndexedShards
+from ..execution.planned.dataset import PlannedDataset, flattened
 from ..execution.ranks import Ranks
 from ..execution.stage import evaluation_steps
 from .even_steps import even_steps
 from .loader import WebLoader
 from .map_style import map_style_loader
-from .progress import StreamedProgress
+from .streamed_progress import StreamedProgress
 from .weights import sum_over_ranks
 
 Builder = Callable[..., Any]
@@ -100,8 +100,8 @@ class DataModule:
     def _build_indexes(self) -> None:
         for split in self._builders:
             dataset = self._dataset(split)
-            if isinstance(dataset, IndexedShards):
-                _ = dataset.planning.population
+            if isinstance(dataset, PlannedDataset):
+                dataset.prepare_data()
 
     def _values(self, split: str) -> dict[str, Any]:
         rank, world_size = self._place()
@@ -125,7 +125,7 @@ class DataModule:
         if split not in self._builders:
             raise ValueError(f"this data module has no {split} data; pass {split}= a builder")
         if split not in self._datasets:
-            dataset = _call(self._builders[split], self._values(split), split)
+            dataset = flattened(_call(self._builders[split], self._values(split), split))
             self._datasets[split] = dataset if split == "train" else _for_evaluation(dataset)
         return self._datasets[split]
 
@@ -165,7 +165,7 @@ def _optional(check: Callable[[str, Any], Any], name: str, value: Any) -> Any:
 
 
 def _for_evaluation(dataset: Any) -> Any:
-    if isinstance(dataset, IndexedShards):
+    if isinstance(dataset, PlannedDataset):
         return dataset.evaluation()
     if isinstance(dataset, wds.DataPipeline) and not isinstance(dataset, wds.WebLoader):
         dataset = copy.copy(dataset)

@@ -3,60 +3,83 @@
 from __future__ import annotations
 
 import contextvars
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import webdataset as wds
 from torch.utils.data import IterableDataset, default_convert, get_worker_info
 
+from ..core.failures import STOPS
 from ..execution.planned.mailbox import Mailbox
-from ..execution.planned.position import Position
+from ..execution.planned.turns import NOTHING
 from ..execution.run import CURRENT, Counts, Run
 from ..media.collate import SHARED_BYTES
+from ..plans.course import Stretch
+from ..plans.position import Position
 
 _ORDER_BYTES = 1 << 18
+_COUNT_EPOCHS = (wds.detshuffle, wds.ResampledShards)
 
 
 class Parcel(NamedTuple):
-    """One batch (none at a worker's end), and what was counted since the parcel before."""
+    """One turn of a worker, and what was counted since the parcel before."""
 
-    batches: list[Any]
+    batches: list[Any]  # one, or none where a planned turn's sample was dropped
     counts: Counts
+    stretch: Stretch | None = None  # where that differs from the worker's parcel before
+    ended: bool = False  # it is no turn, but the worker's last word
+    stopped: bool = False  # a handler has asked to stop
 
 
 class Feed(IterableDataset[Parcel]):
     def __init__(self, dataset: Any, planned: bool, steps: int | None) -> None:
         self.dataset, self._planned, self._steps = dataset, planned, steps
         self._orders = Mailbox(_ORDER_BYTES, None)
+        # These count their own passes, which a fresh worker forgets.
+        self._counting = [(part, part.epoch) for part in parts_of(dataset) if isinstance(part, _COUNT_EPOCHS)]
 
     def start_at(self, position: Position) -> None:
         self._orders.write(position.plain())
 
     def __iter__(self) -> Iterator[Parcel]:
         position = Position.parse(self._orders.read())
-        run = Run(position.epoch, position.global_step, endless=self._steps is not None)
-        if self._planned:
-            batches = self.dataset.iterate(self.dataset.prepare(position, self._steps), run.counts)
-        else:
-            batches = self._streamed(run)
-        for batch in batches:
-            yield Parcel([batch], run.counts.take())
-        yield Parcel([], run.counts.take())
-
-    def _streamed(self, run: Run) -> Iterator[Any]:
+        run, stops = Run(position.epoch, position.global_step, endless=self._steps is not None), list[Exception]()
         # A context of its own keeps two loaders apart when both run in the main process.
-        context, end = contextvars.copy_context(), object()
-        context.run(CURRENT.set, run)
+        context, told = contextvars.copy_context(), None
+        context.run(STOPS.set, stops)
+        if self._planned:
+            turns = self.dataset.iterate(self.dataset.prepare(position, self._steps), self._steps, run.counts)
+        else:
+            context.run(CURRENT.set, run)
+            turns = self._streamed(run, stops)
+        began = time.perf_counter()
+        while (turn := context.run(next, turns, None)) is not None:
+            stretch, batch = turn
+            run.counts.working += time.perf_counter() - began
+            yield Parcel([] if batch is NOTHING else [batch], run.counts.take(), None if stretch is told else stretch)
+            told, began = stretch, time.perf_counter()
+        yield Parcel([], run.counts.take(), ended=True, stopped=bool(stops))
+
+    def _streamed(self, run: Run, stops: list[Exception]) -> Iterator[tuple[None, Any]]:
         while True:
-            batches, arrived, any_batch = context.run(iter, self.dataset), run.arrived, False
-            while (batch := context.run(next, batches, end)) is not end:
+            run.gathering = any_batch = False
+            for part, first in self._counting:
+                part.epoch = first + run.epoch + run.passes
+            for batch in self.dataset:
                 any_batch = True
-                yield batch
-            # A schedule may carry a pass's samples over to the next without making a batch of them.
-            gathering = run.arrived > arrived and any(state.items for state in run.carried.values())
-            if not (run.endless and (any_batch or gathering)):
+                yield None, batch
+            if stops or not (run.endless and (any_batch or run.gathering)):
                 return
             run.passes += 1
+
+
+def parts_of(dataset: Any) -> Iterator[Any]:
+    """A pipeline and all that it is made of."""
+    yield dataset
+    for part in [*getattr(dataset, "pipeline", ()), *getattr(dataset, "datasets", ())]:
+        yield from parts_of(part)
 
 
 class Packer:
@@ -67,7 +90,7 @@ class Packer:
 
     def __call__(self, parcel: Parcel) -> Parcel:
         batches = [self._convert(batch) for batch in parcel.batches]
-        return Parcel(batches if get_worker_info() is None else [_inlined(b) for b in batches], parcel.counts)
+        return parcel._replace(batches=batches if get_worker_info() is None else [_inlined(b) for b in batches])
 
 
 def _converted(batch: Any) -> Any:

@@ -12,10 +12,14 @@ import webdataset as wds
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..core.checks import whole
-from ..execution.planned.indexed_shards import IndexedShards, keeps_count
+from ..execution.planned.dataset import PlannedDataset, flattened
+from ..execution.planned.pipes import keeps_count
 from ..execution.ranks import RankSplitter, detected_size
-from .feed import Feed, Packer
-from .progress import PlannedProgress, Progress, StreamedProgress
+from .feed import Feed, Packer, parts_of
+from .planned_progress import PlannedProgress
+from .progress import Progress
+from .short_epochs import ShortEpochs
+from .streamed_progress import StreamedProgress
 
 _REFUSED = {"batch_size": None, "shuffle": False, "sampler": None, "batch_sampler": None, "in_order": True}
 
@@ -23,10 +27,9 @@ _REFUSED = {"batch_size": None, "shuffle": False, "sampler": None, "batch_sample
 class WebLoader(wds.WebLoader):  # type: ignore[misc]
     """A `wds.WebLoader` with a true `len`, `set_epoch`, and a small state that resumes exactly.
 
-    Each full pass moves to the next epoch, unless `set_epoch` says otherwise. For a streamed dataset,
-    `steps=N` gives N batches an epoch on every rank, and the next epoch goes on where it stopped; a
-    dataset's `with_epoch(n)` stands for n steps a worker. For a planned multigrid, `steps` is the length of
-    an epoch. Other keywords go to the DataLoader.
+    Each full pass moves to the next epoch, unless `set_epoch` says otherwise. `steps=N` gives N batches an epoch
+    on every rank, and the next epoch goes on where it stopped. A streamed dataset's `with_epoch(n)` stands for n
+    steps a worker. Other keywords go to the DataLoader.
 
         loader = WebLoader(IndexedShards(urls).compose(stage), num_workers=4)
         for epoch in range(loader.epoch, epochs):
@@ -47,22 +50,26 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         for name, allowed in _REFUSED.items():
             if dataloader_kwargs.pop(name, allowed) not in (None, allowed):
                 raise ValueError(f"ws.WebLoader takes no {name}: the dataset's stage orders and batches the samples")
-        self.source, self.num_workers = _flattened(dataset), whole("num_workers", num_workers, 0)
+        self.source, self.num_workers = flattened(dataset), whole("num_workers", num_workers, 0)
         self._options = dataloader_kwargs
         steps = None if steps is None else whole("steps", steps)
         if getattr(self.source, "repetitions", 1) == sys.maxsize and self.source.nsamples >= 0:
             steps = steps or whole("with_epoch's count", self.source.nsamples) * max(1, num_workers)
             self.source = copy.copy(self.source)
             self.source.repetitions, self.source.nsamples = 1, -1
+        planned = isinstance(self.source, PlannedDataset)
+        # A rule with epochs of its own is cut into short ones here; any other pipeline is told their length.
+        cut = planned and steps is not None and self.source.shares.settings.rule.epoch_steps(steps) is None
+        self._told_steps = None if cut else steps
         self.progress: Progress
-        if isinstance(self.source, IndexedShards):
-            self.progress = PlannedProgress(self.source, steps)
+        if planned:
+            self.progress = ShortEpochs(self.source, steps) if cut and steps else PlannedProgress(self.source, steps)
         else:
             self.progress = StreamedProgress(steps, functools.partial(_hang_warning, self.source))
         wds.DataPipeline.__init__(self, self._data_loader())
 
     def _data_loader(self) -> DataLoader[Any]:
-        feed = Feed(self.source, isinstance(self.source, IndexedShards), self.progress.steps)
+        feed = Feed(self.source, isinstance(self.source, PlannedDataset), self._told_steps)
         options: dict[str, Any] = self._options | {"collate_fn": Packer(self._options.get("collate_fn"))}
         return DataLoader(feed, batch_size=None, num_workers=self.num_workers, **options)
 
@@ -80,7 +87,7 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         self.pipeline = [self._data_loader(), *state["pipeline"]]
 
     def iterator1(self) -> Iterator[Any]:
-        batches = self.progress.batches(self.pipeline[0])
+        batches = self.progress.timed(self.pipeline[0])
         for step in self.pipeline[1:]:
             batches = self.invoke(step, batches)
         return batches
@@ -105,7 +112,7 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
     @property
     def epoch(self) -> int:
         """The epoch that is under way, or comes next."""
-        return self.progress.start.epoch
+        return self.progress.epoch
 
     @property
     def step(self) -> int:
@@ -129,30 +136,18 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         """The next pass goes on from `state`, on any number of workers and ranks. Other data is refused."""
         self.progress.load_state_dict(state)
 
-    def stats(self) -> dict[str, int]:
+    def stats(self, *, seconds: bool = False) -> dict[str, Any]:
         """For this rank's current or last pass: batches, and samples emitted, repeated, dropped and skipped.
 
-        What a plan drops or skips before any rank reads it is counted on rank 0.
+        What a plan drops or skips before any rank reads it is counted on rank 0. A mix adds "parts". With `seconds`,
+        "seconds" says where the time went: the workers' `reading` and `decoding`, summed over them; the loader's
+        `waiting_for_trainer`; and the training loop's `waiting_for_batches`.
         """
-        return dict(vars(self.progress.counts))
-
-
-def _flattened(dataset: Any) -> Any:
-    """`wds.DataPipeline(shards, stage)` means the same as `shards.compose(stage)`."""
-    steps = getattr(dataset, "pipeline", None)
-    if isinstance(dataset, IndexedShards) or not steps or dataset.repetitions != 1:
-        return dataset
-    return steps[0].compose(*steps[1:]) if isinstance(steps[0], IndexedShards) else dataset
-
-
-def _parts(dataset: Any) -> Iterator[Any]:
-    yield dataset
-    for part in [*getattr(dataset, "pipeline", ()), *getattr(dataset, "datasets", ())]:
-        yield from _parts(part)
+        return self.progress.stats(seconds)
 
 
 def _hang_warning(dataset: Any) -> str | None:
-    parts = list(_parts(dataset))
+    parts = list(parts_of(dataset))
     if any(sys.maxsize in (getattr(part, "repetitions", 1), getattr(part, "nshards", 1)) for part in parts):
         return None
     ranks = max([part.ranks.get()[1] for part in parts if isinstance(part, RankSplitter)] or [detected_size()])

@@ -11,9 +11,8 @@ from ..core.shape import Shape, Sizes
 from ..execution.planned.agreement import check_agreement
 from ..execution.ranks import Ranks
 from ..plans.share import Share
-from ..rules.planner import plan_population, population_of
+from ..rules.plan_epoch import plan_population, population_of
 from ..rules.rule import HasRule, rule_of
-from ..rules.settings import settings_of
 
 
 class PlannedBatchSampler(Sampler[list[tuple[int, Shape, bool]]]):
@@ -35,7 +34,7 @@ class PlannedBatchSampler(Sampler[list[tuple[int, Shape, bool]]]):
         seed: int = 0,
         shuffle: bool = True,
     ) -> None:
-        self._settings, self._stage = settings_of(rule_of(stage)), stage
+        self._settings, self._stage = rule_of(stage).settings(), stage
         self._population, self._ranks = population_of(sizes, None, seed, shuffle), Ranks(rank, world_size)
         self.epoch, self._agreed = 0, False
         self._held: tuple[tuple[int, ...], Share, int] | None = None

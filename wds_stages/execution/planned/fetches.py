@@ -31,10 +31,9 @@ class Fetches:
 
 
 def plan_fetches(share: Share, reader: Reader) -> Fetches | None:
-    by_ranges = np.array([entry.by_ranges for entry in reader.entries])
-    if not by_ranges.any():
-        return None
     shards, positions = reader.locate(share.indices)
+    by_ranges, touched = np.zeros(len(reader.shards.counts), bool), np.flatnonzero(np.bincount(shards))
+    by_ranges[touched] = [reader.shards.entry(shard).by_ranges for shard in touched.tolist()]
     remote = np.flatnonzero(by_ranges[shards])
     if not remote.size:
         return None

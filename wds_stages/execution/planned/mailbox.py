@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 import torch
@@ -15,8 +16,11 @@ class Mailbox:
         self._cells = torch.empty(4 + capacity, dtype=torch.uint8).share_memory_()  # type: ignore[no-untyped-call]
         self.write(message)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._cells = state["_cells"].share_memory_()  # a plain pickle or a deep copy gives private memory
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Only a process that is being started can be handed shared memory. Any other copy gets its own.
+        if get_spawning_popen() is None:
+            return Mailbox, (len(self._cells) - 4, self.read())
+        return super().__reduce_ex__(protocol)
 
     def write(self, message: Any) -> None:
         text = json.dumps(message).encode()

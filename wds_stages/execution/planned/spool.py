@@ -82,8 +82,8 @@ class Spool:
                 raise self._failed[number]
             if mine and not path.exists():
                 try:
-                    entry = self._reader.entries[shard]
-                    data = RemoteFile(entry.url, self._reader.options, entry.stamp["version"]).read(start, stop)
+                    entry = self._reader.shards.entry(shard)
+                    data = RemoteFile(entry.url, entry.options, entry.stamp["version"]).read(start, stop)
                 except OutageError:
                     raise
                 except ShardError as error:

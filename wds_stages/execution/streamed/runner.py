@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
+import time
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from ...core.failures import Failures
+from ...core.naming import shown
 from ...core.problem import NOT_THE_SAMPLE, Problem, explain
 from ...core.seeds import generator
-from ...core.shape import describe
+from ...core.shape import Shape, describe
+from ...core.workers import worker_place
 from ...media.fields import key_and_url
 from ...media.measure import Measure
-from ...rules.rule import BucketRule, ScheduleRule
-from ..finish import Finisher, HandlerStop, Item, step_labels
-from ..run import Counts, Run, worker_place
-from .buffers import Ready, make_buffer
+from ...rules.grouping import Ready, StreamPlace
+from ...rules.rule import Rule
+from ..finish import Finisher, HandlerStop, Item
+from ..run import Counts, Run
+from .weigh import weigh
 
 _log = logging.getLogger("wds_stages")
+_MORE_SHARDS = "use more shards, fewer workers, resampled=True or ws.IndexedShards"
 
 
 class Batches:
@@ -38,122 +42,115 @@ class Batches:
 
     def stats(self) -> dict[str, int]:
         """Batches, and samples emitted, repeated, dropped and skipped."""
-        return dict(vars(self._counts))
+        return self._counts.stats()
+
+
+class StreamedPass:
+    """One worker's pass over its samples. `told` is False where no `ws.WebLoader` made the `run`."""
+
+    def __init__(self, rule: Rule, most_bytes: int, finisher: Finisher, run: Run, told: bool) -> None:
+        self._rule, self._finisher, self._run, self._made = rule, finisher, run, False
+        worker, workers = worker_place()
+        rng = generator("stream", finisher.seed, run.epoch, run.passes, worker)
+        place = StreamPlace(rng, most_bytes, run.first_step + worker, workers, told)
+        self._grouping = run.carried.pop(id(rule), None) or rule.grouping(place)
+
+    def batches(self, samples: Iterable[Any]) -> Iterator[Any]:
+        finisher, grouping, run, arrived = self._finisher, self._grouping, self._run, self._run.arrived
+        # Measuring keeps its own record of failures, so that its successes do not hide a transform that always fails.
+        measurer, measure = replace(finisher, failures=Failures(finisher.failures.handler)), finisher.measure
+        with contextlib.suppress(HandlerStop):
+            for item in _items(samples, run):
+                try:
+                    grouping.add(item, *_measured(item, measure))
+                except Problem as problem:
+                    measurer.fail(item, problem.text, problem.__cause__ or problem)
+                    continue
+                measurer.failures.succeeded()
+                for ready in grouping.due():
+                    yield from self._emit(ready)
+        if run.endless and grouping.keeps_step:
+            if run.arrived == arrived:
+                raise ValueError(
+                    "worker {} of {} has no samples, so its steps of the schedule would be missed; ".format(
+                        *worker_place()
+                    )
+                    + _MORE_SHARDS
+                )
+            run.carried[id(self._rule)], run.gathering = grouping, True  # the next pass fills this batch
+        else:
+            yield from self._flush(measurer.failures)
+        finisher.failures.finish()
+        _log.info("a pass ended in worker %d: %s", worker_place()[0], finisher.counts.stats())
+
+    def _emit(self, ready: Ready) -> Iterator[Any]:
+        finisher, shape, self._made = self._finisher, ready.shape, True
+        items = [finisher.prepare(item, shape) if finisher.fits(item, shape) else None for item in ready.items]
+        # A short batch that must leave early is filled under "drop" too: all batches stay full, and none is lost.
+        items += [None] * (0 if self._rule.remainder == "partial" else ready.capacity - len(items))
+        if any(items):
+            self._grouping.emitted()
+            yield finisher.batch(items, [True] * len(items), shape, ready.labels or {})
+
+    def _flush(self, measuring: Failures) -> Iterator[Any]:
+        dropped = []
+        with contextlib.suppress(HandlerStop):
+            for ready in self._grouping.flush():
+                if self._rule.remainder == "drop" and len(ready.items) < ready.capacity:
+                    dropped.append(ready)
+                else:
+                    yield from self._emit(ready)
+        measuring.finish()
+        self._finisher.counts.dropped += (count := sum(len(ready.items) for ready in dropped))
+        if dropped and not self._made:
+            raise ValueError(
+                f'remainder="drop" leaves nothing: {count} samples fill no batch; '
+                'lower the batch size, or pass remainder="partial"'
+            )
+        if unseen := [describe(ready.shape) for ready in dropped if ready.unseen]:
+            warnings.warn(
+                f'with remainder="drop", these buckets fill no batch and are never seen: {", ".join(unseen)}; '
+                'use fewer buckets, or remainder="partial"',
+                stacklevel=2,
+            )
 
 
 def _items(samples: Iterable[Any], run: Run) -> Iterator[Item]:
-    for sample in samples:
-        key, url = key_and_url(sample)
-        run.arrived += 1
-        yield Item(sample, key, url, (run.epoch, str(url), str(key), run.arrived - 1))
-
-
-def stream_buckets(
-    samples: Iterable[Any], rule: BucketRule, measure: Measure, most_bytes: int, finisher: Finisher, run: Run
-) -> Iterator[Any]:
-    rng = generator("stream", finisher.seed, run.epoch, run.passes, worker_place()[0])
-    buffer, made = make_buffer(rule, most_bytes, rng), False
-    # Measuring keeps its own record of failures, so that its successes do not hide a transform that always fails.
-    measurer = replace(finisher, failures=Failures(finisher.failures.handler))
-
-    def emit(ready: Ready) -> Iterator[Any]:
-        items = [
-            finisher.prepare(item, ready.shape) if finisher.fits(item, ready.shape) else None for item in ready.items
-        ]
-        # A short batch that must leave early is filled under "drop" too: all batches stay full, and none is lost.
-        items += [None] * (0 if rule.remainder == "partial" else ready.capacity - len(items))
-        if any(items):
-            yield finisher.batch(items, [True] * len(items), ready.shape, {})
-
-    with contextlib.suppress(HandlerStop):
-        for item in _items(samples, run):
-            try:
-                buffer.add(item, _measured(item, measure))
-            except Problem as problem:
-                measurer.fail(item, problem.text, problem.__cause__ or problem)
-                continue
-            measurer.failures.succeeded()
-            for ready in buffer.due():
-                made = True
-                yield from emit(ready)
-    dropped = []
-    with contextlib.suppress(HandlerStop):
-        for ready in buffer.flush():
-            if rule.remainder == "drop" and len(ready.items) < ready.capacity:
-                dropped.append(ready)
-            else:
-                made = True
-                yield from emit(ready)
-    measurer.failures.finish()
-    finisher.counts.dropped += sum(len(ready.items) for ready in dropped)
-    if dropped and not made:
-        raise _nothing_left(sum(len(ready.items) for ready in dropped))
-    if unseen := [describe(ready.shape) for ready in dropped if ready.unseen]:
-        warnings.warn(
-            f'with remainder="drop", these buckets fill no batch and are never seen: {", ".join(unseen)}; '
-            'use fewer buckets, or remainder="partial"',
-            stacklevel=2,
-        )
-    _end(finisher)
-
-
-def _measured(item: Item, measure: Measure) -> Any:
+    clock, counts, arrived = time.perf_counter, run.counts, run.arrived
+    began = clock()
     try:
-        return measure(item.sample)
+        for sample in samples:
+            counts.reading += clock() - began
+            key, url = key_and_url(sample)
+            url = url and shown(str(url))
+            run.arrived += 1
+            yield Item(sample, key, url, (run.epoch, str(url), str(key), run.arrived - 1))
+            began = clock()
+    except ValueError as error:
+        # webdataset's own advice for this is to switch its check off, which leaves a rank or a worker idle.
+        if run.arrived > arrived or not _raised_in(error, "check_empty"):
+            raise
+        raise ValueError(
+            "worker {} of {} was given no samples. A stream needs a shard for each worker of each rank, and here "
+            "there are fewer shards than readers, or empty ones; ".format(*worker_place())
+            + _MORE_SHARDS
+        ) from error
+
+
+def _raised_in(error: Exception, function: str) -> bool:
+    from webdataset import compat
+
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return trace is not None and trace.tb_frame.f_code is getattr(compat, function).__code__
+
+
+def _measured(item: Item, measure: Measure | None) -> tuple[Shape, int]:
+    """The sample's size and weight, where the rule goes by them."""
+    try:
+        return (Shape(), 0) if measure is None else (measure(item.sample), weigh(item.sample))
     except (*NOT_THE_SAMPLE, Problem):
         raise
     except Exception as error:
         raise Problem(explain(error, "cannot be measured")) from error
-
-
-@dataclass
-class _Scheduled:
-    """A worker's next step, and the samples gathered for it."""
-
-    step: int
-    items: list[Item] = field(default_factory=list)
-
-
-def stream_schedule(samples: Iterable[Any], rule: ScheduleRule, finisher: Finisher, run: Run) -> Iterator[Any]:
-    # Workers answer in turn, so this one's k-th batch is the step first + worker + k × workers.
-    worker, workers = worker_place()
-    state: _Scheduled = run.carried.setdefault(id(rule), _Scheduled(run.first_step + worker))
-    source, arrived, made = _items(samples, run), run.arrived, False
-    with contextlib.suppress(HandlerStop):
-        while True:
-            asked = rule.step(state.step)
-            state.items += itertools.islice(source, asked.batch_size - len(state.items))
-            short = asked.batch_size - len(state.items)
-            if short and run.endless:
-                if run.arrived == arrived:
-                    raise ValueError(
-                        f"worker {worker} of {workers} has no samples, so its steps of the schedule would be "
-                        "missed; use more shards, fewer workers, resampled=True or ws.IndexedShards"
-                    )
-                break  # the next pass fills this batch
-            if short and (not state.items or rule.remainder == "drop"):
-                finisher.counts.dropped += len(state.items)
-                if state.items and not made:
-                    raise _nothing_left(len(state.items))
-                break
-            items = [finisher.prepare(item, asked.shape) for item in state.items]
-            items += [None] * (short if rule.remainder == "pad" else 0)
-            state.items = []
-            if any(items):
-                step, state.step, made = state.step, state.step + workers, True
-                yield finisher.batch(items, [True] * len(items), asked.shape, step_labels(step, asked.lr_scale))
-    if not run.endless:
-        del run.carried[id(rule)]
-    _end(finisher)
-
-
-def _nothing_left(count: int) -> ValueError:
-    return ValueError(
-        f'remainder="drop" leaves nothing: {count} samples fill no batch; '
-        'lower the batch size, or pass remainder="partial"'
-    )
-
-
-def _end(finisher: Finisher) -> None:
-    finisher.failures.finish()
-    _log.info("a pass ended in worker %d: %s", worker_place()[0], finisher.counts)

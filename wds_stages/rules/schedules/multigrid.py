@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ...core.checks import MOST_IN_BATCH, one_of, whole
 from ...core.shape import Shape, as_shape
@@ -62,6 +63,15 @@ class Multigrid:
     @property
     def shapes(self) -> list[Shape]:
         return sorted({step.shape for cycle in self._cycles for step in cycle})
+
+    def settings(self) -> dict[str, Any]:
+        """For a loader's state, so that the batch size can change within a run."""
+        plain = {"batch_size": self.batch_size, "variant": self.variant}
+        return plain | {"base": list(self.base), "milestones": list(self.milestones)}
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Multigrid:
+        return cls(**{name: settings[name] for name in ("base", "batch_size", "milestones", "variant")})
 
     def stage(self, step: int) -> int:
         """The long-cycle stage of this step, 0 to 3. The last phase, and anything after it, is stage 3."""

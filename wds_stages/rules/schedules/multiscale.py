@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ...core.checks import positive, whole
+from ...core.checks import MOST_IN_BATCH, positive, whole
 from ...core.cost import Capacity
 from ...core.seeds import generator
 from ...core.shape import Shape, as_shape, describe
@@ -75,6 +76,16 @@ class MultiScale:
         schedule = cls.__new__(cls)
         schedule.choices, schedule.base = list(choices), base
         return schedule
+
+    def settings(self) -> dict[str, Any]:
+        """For a loader's state, so that the batch size can change within an epoch."""
+        return {"choices": [[*choice.shape, choice.batch_size] for choice in self.choices]}
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> MultiScale:
+        rows = settings["choices"]
+        choices = [Step(as_shape("a shape", row[:3]), whole("a size", row[3], 1, MOST_IN_BATCH)) for row in rows]
+        return cls.of(choices, choices[0])
 
     def evaluation(self) -> MultiScale:
         """The schedule for evaluation: the base shape and batch size at every step."""

@@ -4,81 +4,44 @@ from __future__ import annotations
 
 import bisect
 import itertools
-import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from ...core.problem import Problem
-from ...core.shape import Shape
-from ...rules.buckets.assign import assign_one, no_bucket
-from ...rules.buckets.length import LengthBuckets
-from ...rules.rule import BucketRule
-from ..finish import Item
+from ..core.cost import Capacity
+from ..core.problem import Problem
+from ..core.shape import Shape
+from .grouping import Grouping, Ready
 
 # A sample waits at most this many arrivals, or this many of its own batches, whichever is more; and never
 # while more than this many buffers' worth of bytes go by.
 _WAIT_SAMPLES, _WAIT_BATCHES, _WAIT_BUFFERS = 10_000, 100, 16
 # Lengths are sorted within this many batches' worth of samples. More would save next to no padding.
 _SORTED_BATCHES = 200
-_OVERHEAD_BYTES = 100
 
 
 class Waiting(NamedTuple):
     length: float
     number: int  # in order of arrival
-    item: Item
+    item: Any
     weight: int
     flowed: int  # the bytes that arrived before it
     capacity: int  # of a batch in which this is the longest
 
 
-class Ready(NamedTuple):
-    """A batch that leaves the buffer. `capacity` is above its count when it is short."""
+class Buffer(Grouping):
+    """Counts the bytes that wait."""
 
-    items: list[Item]
-    shape: Shape
-    capacity: int
-    unseen: bool = False  # no earlier batch came from its bucket
-
-
-def weigh(value: Any) -> int:
-    """About how much memory a sample holds."""
-    if isinstance(value, (bytes, str)):
-        return len(value) + _OVERHEAD_BYTES
-    if isinstance(value, Mapping):
-        return sum(map(weigh, value.values())) + _OVERHEAD_BYTES
-    if isinstance(value, (list, tuple)):
-        return 36 * len(value) if value and isinstance(value[0], (int, float)) else sum(map(weigh, value))
-    if isinstance(value, Image.Image):
-        return 4 * value.width * value.height
-    return int(getattr(value, "nbytes", 0) or sys.getsizeof(value)) + _OVERHEAD_BYTES
-
-
-class Buffer:
-    """`add` each sample and take what is `due`; `flush` at the end. It never discards a sample."""
-
-    def __init__(self, rule: BucketRule, most_bytes: int, rng: np.random.Generator) -> None:
-        self.buckets, self.capacity = rule.buckets, rule.capacity
-        self.most_bytes, self.rng = most_bytes, rng
+    def __init__(self, capacity: Capacity, most_bytes: int) -> None:
+        self.capacity, self.most_bytes = capacity, most_bytes
         self.bytes = self.arrived = self.flowed = 0
 
-    def add(self, item: Item, size: Shape) -> None:
-        raise NotImplementedError
-
-    def due(self) -> Iterator[Ready]:
-        raise NotImplementedError
-
-    def flush(self) -> Iterator[Ready]:
-        raise NotImplementedError
-
-    def _admit(self, item: Item, shape: Shape, capacity: int) -> Waiting:
+    def _admit(self, item: Any, shape: Shape, capacity: int, weight: int) -> Waiting:
         if not capacity:
             raise Problem(self.capacity.over_budget(shape))
-        waiting = Waiting(shape.length, self.arrived, item, weigh(item.sample), self.flowed, capacity)
+        waiting = Waiting(shape.length, self.arrived, item, weight, self.flowed, capacity)
         self.arrived += 1
         self.bytes += waiting.weight
         self.flowed += waiting.weight
@@ -91,28 +54,22 @@ class Buffer:
 
 
 class Queues(Buffer):
-    """One queue a bucket."""
+    """One queue a bucket. `queue_for` gives a size's bucket, its own shape, and the count of a full batch of those."""
 
-    def __init__(self, rule: BucketRule, most_bytes: int, rng: np.random.Generator) -> None:
-        super().__init__(rule, most_bytes, rng)
+    def __init__(
+        self, capacity: Capacity, most_bytes: int, queue_for: Callable[[Shape], tuple[Shape, Shape, int]]
+    ) -> None:
+        super().__init__(capacity, most_bytes)
+        self._queue_for = queue_for
         self._queues: dict[Shape, list[Waiting]] = {}
         self._room: dict[Shape, int] = {}  # the size of a full batch of what each queue holds
-        self._counts: dict[Shape, int] = {}
         self._served: set[Shape] = set()
         self._latest = Shape()
         self._deadline = 0  # no sample has waited through too many bytes until `flowed` passes this
 
-    def add(self, item: Item, size: Shape) -> None:
-        if isinstance(self.buckets, LengthBuckets):
-            bucket = Shape(length=self.buckets.label(size.length))
-            shape, count = self.buckets.padded(size.length), self.buckets.count(size.length, self.capacity)
-        else:
-            try:
-                bucket = shape = assign_one(self.buckets, size, self.rng)
-            except ValueError as error:
-                raise Problem(no_bucket(error)) from error
-            count = self._counts.get(shape) or self._counts.setdefault(shape, self.capacity.count(shape))
-        waiting = self._admit(item, shape, count)
+    def add(self, item: Any, size: Shape, weight: int) -> None:
+        bucket, shape, count = self._queue_for(size)
+        waiting = self._admit(item, shape, count, weight)
         self._queues.setdefault(bucket, []).append(waiting)
         self._room[bucket] = min(count, self._room.get(bucket, count))
         self._latest = bucket
@@ -157,17 +114,18 @@ class Queues(Buffer):
 class SortedPool(Buffer):
     """Lengths with no boundaries: the sample that has waited longest leaves with its nearest neighbours."""
 
-    def __init__(self, rule: BucketRule, most_bytes: int, rng: np.random.Generator) -> None:
-        super().__init__(rule, most_bytes, rng)
-        assert isinstance(rule.buckets, LengthBuckets)
-        self._padded = rule.buckets.padded
+    def __init__(
+        self, capacity: Capacity, most_bytes: int, padded: Callable[[float], Shape], rng: np.random.Generator
+    ) -> None:
+        super().__init__(capacity, most_bytes)
+        self._padded, self.rng = padded, rng
         self._rising: list[Waiting] = []
         self._arrivals: deque[tuple[float, int]] = deque()
         self._batches = 0.0
 
-    def add(self, item: Item, size: Shape) -> None:
+    def add(self, item: Any, size: Shape, weight: int) -> None:
         shape = self._padded(size.length)
-        waiting = self._admit(item, shape, self.capacity.count(shape))
+        waiting = self._admit(item, shape, self.capacity.count(shape), weight)
         bisect.insort(self._rising, waiting)
         self._arrivals.append(waiting[:2])
         self._batches += 1 / waiting.capacity
@@ -204,8 +162,3 @@ class SortedPool(Buffer):
         del self._rising[start:stop]
         self._batches -= sum(1 / waiting.capacity for waiting in batch)
         return self._release(batch, Shape())
-
-
-def make_buffer(rule: BucketRule, most_bytes: int, rng: np.random.Generator) -> Buffer:
-    sorts = isinstance(rule.buckets, LengthBuckets) and rule.buckets.boundaries is None
-    return (SortedPool if sorts else Queues)(rule, most_bytes, rng)

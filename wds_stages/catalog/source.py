@@ -1,0 +1,138 @@
+"""Which samples there are. Sources wrap sources."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..core.shape import Array, Sizes
+from ..media.measure import Measure
+from ..plans.population import Population
+from .columns import Column
+from .shard_list import ShardList
+
+# One of webdataset's steps, such as `.decode()`.
+Pipe: TypeAlias = Callable[[Iterator[Any]], Iterable[Any]]
+
+
+class Cut(NamedTuple):
+    """Block `number` of so many. Each holds the same samples whatever the seed; unshuffled, they are in order."""
+
+    number: int = 0
+    of: int = 1
+    shuffled: bool = True
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a plan needs of a block. `strata` is the rule's; without a `measure`, sizes do not matter."""
+
+    measure: Measure | None
+    strata: Callable[[Sizes], Array]
+    epoch: int = 0
+
+
+@dataclass(frozen=True)
+class Block:
+    """`problems` says, by row, why members cannot be planned. They go to the handler, unless a filter rejects them."""
+
+    population: Population
+    problems: Mapping[int, str] = field(default_factory=dict)
+    # The storage numbers that the filters let through, where the population holds more or fewer than those.
+    chosen: Array | None = None
+
+    def sound(self) -> tuple[Population, dict[int, str]]:
+        """The population without the members that have a problem, and those problems by storage number."""
+        population, rows = self.population, np.fromiter(self.problems, np.int64, len(self.problems))
+        rows = rows if population.members is None else np.intersect1d(rows, population.members)
+        problems = {int(population.stored(row)): self.problems[row] for row in rows.tolist()}
+        return population.without(rows) if problems else population, problems
+
+    def keeping(self, members: Array, problems: Mapping[int, str]) -> Block:
+        """Only these members, some of which may have further problems."""
+        return Block(
+            replace(self.population, members=members), {**self.problems, **problems} if problems else self.problems
+        )
+
+
+class Source(ABC):
+    """Frozen settings: whatever a source keeps between calls, it can make again."""
+
+    # Its blocks hold other samples in each epoch.
+    rotates = False
+
+    @property
+    @abstractmethod
+    def shards(self) -> ShardList:
+        """Where its samples are stored."""
+
+    @abstractmethod
+    def block(self, cut: Cut, request: Request) -> Block:
+        """Its rows are all the samples of the shards that the cut touches; its members are those in use."""
+
+    @abstractmethod
+    def columns(self, cut: Cut, columns: Sequence[Column]) -> list[Any]:
+        """Each column, with a value for every row of that block."""
+
+    @abstractmethod
+    def key(self) -> Any:
+        """Plain values that settle which samples it gives, so that counts of them can be kept; or None."""
+
+    def extent(self, request: Request) -> int:
+        """The rows that its blocks must hold between them."""
+        self.shards.load([request.measure] if request.measure else [])
+        return int(self.shards.starts[-1])
+
+    def epoch_facts(self) -> dict[str, Any]:
+        """Settings that may change between epochs, but not within one."""
+        return {}
+
+    def wrapped(self, wrap: Callable[[Source], Source]) -> Source:
+        """This source under a filter, a join or the like, which a mix hands on to its parts."""
+        return wrap(self)
+
+    def complete(self, numbers: Array, samples: list[Any]) -> None:
+        """Adds to samples that have been read (or are errors) the fields that are not in their shards."""
+        return
+
+    def pipes(self, number: int) -> Sequence[Pipe]:
+        """The steps that apply to this sample alone, before the dataset's own."""
+        return ()
+
+    def notes(self, numbers: Array) -> dict[str, list[Any]]:
+        """What a batch says of each of these samples, besides its key and shard."""
+        return {}
+
+    def shares(self, request: Request) -> dict[str, dict[str, float]]:
+        """For each part, if it has any, what was asked of it."""
+        return {}
+
+
+class Wrapper(Source):
+    """Does all as its inner source does, but for what a subclass overrides."""
+
+    def __init__(self, inner: Source) -> None:
+        self.inner = inner
+
+    @property
+    def shards(self) -> ShardList:
+        return self.inner.shards
+
+    def block(self, cut: Cut, request: Request) -> Block:
+        return self.inner.block(cut, request)
+
+    def columns(self, cut: Cut, columns: Sequence[Column]) -> list[Any]:
+        return self.inner.columns(cut, columns)
+
+    def key(self) -> Any:
+        return self.inner.key()
+
+    def extent(self, request: Request) -> int:
+        return self.inner.extent(request)
+
+    def complete(self, numbers: Array, samples: list[Any]) -> None:
+        self.inner.complete(numbers, samples)

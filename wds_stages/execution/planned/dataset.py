@@ -1,0 +1,247 @@
+"""A source as a webdataset pipeline, on which a stage runs planned."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import webdataset as wds
+from webdataset.compat import FluidInterface
+
+from ...catalog.source import Source
+from ...catalog.where import Filter, Filtered, Row
+from ...core.checks import function, whole
+from ...core.errors import Handler
+from ...core.failures import Failures
+from ...core.shape import Sizes
+from ...core.workers import worker_place
+from ...media.measure import Measure, SizeSpec
+from ...plans.course import Stretch
+from ...plans.population import Recipe, Shuffle
+from ...plans.position import Position
+from ...rules.fixed import FixedRule
+from ...rules.plan_epoch import checked_shuffle
+from ..finish import HandlerStop
+from ..ranks import Ranks
+from ..run import CURRENT, Counts
+from ..stage import Stage, evaluation_steps
+from .agreement import check_agreement
+from .batches import PlannedBatches
+from .census import BLOCK_SIZE, Census, Settings
+from .epochs import Epochs
+from .pipes import keeps_count, require_kept_count, step_name
+from .samples import PlannedSamples, SourceStop
+from .shares import Prepared, Shares
+from .turns import NOTHING, Maker, turns
+
+Dataset = TypeVar("Dataset", bound="PlannedDataset")
+
+
+class PlannedDataset(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
+    """What `IndexedShards` and `mix` have in common. The seed, handler, rank and epoch are decided here."""
+
+    _checked: bool
+
+    def __init__(
+        self, source: Source, *, seed: int, shuffle: Shuffle, ranks: Ranks, handler: Handler, block_size: int | None
+    ) -> None:
+        function("handler", handler)
+        self.seed, self.shuffled, self.ranks = whole("seed", seed, 0), checked_shuffle(shuffle), ranks
+        self.handler, self.block_size = handler, None if block_size is None else whole("block_size", block_size)
+        super().__init__(source)
+        self._epochs = Epochs()
+        self._replan()
+
+    @property
+    def source(self) -> Source:
+        source: Source = self.pipeline[0]
+        return source
+
+    def where(self: Dataset, fn: Callable[[Row], Any], *, fields: Iterable[str] = ()) -> Dataset:
+        """The samples for which `fn(row)` is true, chosen from the index, so that the length stays exact.
+
+        A row has `height`, `width`, `length` and the named JSON `fields`, as attributes and as items.
+
+            shards.where(lambda row: min(row.hw) >= 256 and row.score > 5, fields=["score"])
+        """
+        function("where's first argument", fn)
+        chosen = Filter(fn, (fields,) if isinstance(fields, str) else tuple(fields))
+        return self._over(self.source.wrapped(lambda inner: Filtered(inner, chosen)))
+
+    def sizes(self, size: SizeSpec = None) -> Sizes:
+        """The sizes of the samples that pass `where`, for `AspectBuckets.fit`, `plan_report` and the like."""
+        settings = self.shares.settings
+        measure = (settings.measure if size is None else None) or Measure(size)
+        population = Census(replace(settings, measure=measure, answers={}), Recipe()).population(0, 0)
+        return replace(population, sizes=population.true_sizes).member_sizes()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the shuffle, for a loader other than `ws.WebLoader`, which has a `set_epoch` of its own.
+
+        It applies to this dataset and to those made from it.
+        """
+        self._epochs.set(whole("epoch", epoch, 0))
+
+    @property
+    def epoch(self) -> int:
+        return self._epochs.get()
+
+    def evaluation(self: Dataset) -> Dataset:
+        """A copy that is not shuffled and drops nothing."""
+        result = copy.copy(self)
+        result.pipeline, result.shuffled = evaluation_steps(self.pipeline), False
+        result._replan()
+        return result
+
+    def prepare_data(self) -> None:
+        """Builds the indexes and the counts that are missing."""
+        self.shares.census().identity()
+
+    def __copy__(self: Dataset) -> Dataset:
+        result = object.__new__(type(self))
+        result.__dict__.update(vars(self), _epochs=Epochs(self._epochs))
+        return result
+
+    def append(self, step: Any) -> None:
+        first = isinstance(step, Stage) and self.batching is None
+        if first:
+            require_kept_count(self.pipeline[1:], "between IndexedShards and the stage")
+        super().append(step)
+        if first:
+            self._replan()
+
+    def with_epoch(self, *_: Any, **__: Any) -> Any:
+        raise ValueError(
+            "IndexedShards has an exact length, so remove with_epoch; len(loader) gives the steps, and "
+            "ws.WebLoader(dataset, steps=N) gives shorter epochs"
+        )
+
+    @property
+    def batching(self) -> Stage | None:
+        """The stage that runs planned."""
+        return next((step for step in self.pipeline if isinstance(step, Stage)), None)
+
+    @property
+    def count_changer(self) -> str | None:
+        """The name of a step that makes the length unknown."""
+        odd = (step_name(step) for step in self.pipeline[1:] if step is not self.batching and not keeps_count(step))
+        return "repeat" if self.repetitions != 1 else next(odd, None)
+
+    def __len__(self) -> int:
+        self.require_length()
+        return self.length_of(self.prepare(Position(self.epoch)).stretch)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def require_length(self) -> None:
+        if self.count_changer:
+            raise TypeError(f"the length is unknown, since the step {self.count_changer} can change the count")
+
+    def length_of(self, stretch: Stretch) -> int:
+        """The epoch's steps on this rank, done and to come. With no stage there are no repeats to fill the last."""
+        return stretch.length - (self.batching is None and stretch.idle_last)
+
+    def prepare(self, position: Position, epoch_steps: int | None = None) -> Prepared:
+        return self.shares.prepare(position, *self.ranks.get(), epoch_steps)
+
+    def epoch_facts(self) -> dict[str, Any]:
+        """What a state from the middle of an epoch must agree with, besides the data."""
+        return {"stage seed": self.batching.seed if self.batching else 0} | self.source.epoch_facts()
+
+    def check_ranks(self, stretch: Stretch) -> None:
+        position, leg = stretch.position, stretch.position.legs[-1]
+        if leg.world_size > 1:
+            # A rank with older indexes does not know the shards' bytes.
+            data = self.shares.census(position.recipe).identity() | {"shard bytes": None}
+            facts = {"epoch": position.epoch, "step": stretch.done, "world_size": leg.world_size}
+            facts |= {"steps": stretch.length, "plan": leg.plan or 0}
+            check_agreement(data | self.source.epoch_facts() | leg.settings | facts, leg.world_size)
+
+    def iterator1(self) -> Iterator[Any]:
+        run = CURRENT.get()  # set when this feeds a streamed pipeline under ws.WebLoader
+        prepared = self.prepare(Position(self.epoch if run is None else run.epoch + run.passes))
+        if not self._checked:
+            self.check_ranks(prepared.stretch)
+            self._checked = True
+        made = self._turns(prepared, None, run.counts if run and self.batching else Counts())
+        return self._after(item for _, item in made if item is not NOTHING)
+
+    def iterate(
+        self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int = 0
+    ) -> Iterator[tuple[Stretch, Any]]:
+        """This worker's turns of the rest of an epoch, each with its stretch and its item or NOTHING.
+
+        Where a step can change the count, they are just the items.
+        """
+        begun: deque[Stretch] = deque()
+
+        def items() -> Iterator[Any]:
+            for stretch, item in self._turns(prepared, epoch_steps, counts, taken):
+                if exact:
+                    begun.append(stretch)
+                if item is not NOTHING:
+                    yield item
+
+        exact = not self.count_changer
+        for item in self._after(items()):
+            while len(begun) > 1:
+                yield begun.popleft(), NOTHING
+            yield begun.pop() if exact else prepared.stretch, item
+        yield from ((stretch, NOTHING) for stretch in begun)
+
+    def _turns(
+        self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int = 0
+    ) -> Iterator[tuple[Stretch, Any]]:
+        settings, stage, (rank, world_size) = self.shares.settings, self.batching, self.ranks.get()
+        failures = Failures(settings.handler)
+        make: Maker = PlannedSamples(self.source, failures, counts)
+        if stage is not None:
+            before = self.pipeline[1 : self.pipeline.index(stage)]
+            make = PlannedBatches(self.source, before, stage.rule, stage.finisher(counts, settings.handler))
+        prepare = functools.partial(self.prepare, epoch_steps=epoch_steps)
+        planned = counts if rank == worker_place()[0] == 0 else Counts()
+        try:
+            yield from turns(prepared, prepare, self.source.shards, make, planned, taken)
+        except SourceStop:
+            return
+        except HandlerStop as stop:
+            if world_size > 1:
+                raise ValueError(
+                    f"the handler asked to stop, which would leave the other ranks waiting: {stop.__cause__}"
+                ) from stop.__cause__
+        failures.finish()
+
+    def _after(self, items: Iterator[Any]) -> Iterator[Any]:
+        """Runs the steps after the stage; with no stage, all of them."""
+        for step in self.pipeline[self.pipeline.index(self.batching) + 1 if self.batching else 1 :]:
+            items = self.invoke(step, items)
+        return iter(items)
+
+    def _over(self: Dataset, source: Source) -> Dataset:
+        """This dataset with another source."""
+        result = copy.copy(self)
+        result.pipeline = [source, *self.pipeline[1:]]
+        result._replan()
+        return result
+
+    def _replan(self) -> None:
+        stage = self.batching
+        rule, measure = (FixedRule.of(1), None) if stage is None else (stage.rule, stage.measure)
+        handler = self.handler if stage is None or stage.own_handler is None else stage.own_handler
+        size = self.block_size or BLOCK_SIZE
+        self.shares = Shares(Settings(self.source, rule, measure, handler, self.seed, self.shuffled, size))
+        self._checked = False
+
+
+def flattened(dataset: Any) -> Any:
+    """`wds.DataPipeline(shards, stage)` means the same as `shards.compose(stage)`, however deeply it is nested."""
+    steps = getattr(dataset, "pipeline", None)
+    if isinstance(dataset, (PlannedDataset, wds.WebLoader)) or not steps or dataset.repetitions != 1:
+        return dataset
+    first = flattened(steps[0])
+    return first.compose(*steps[1:]) if isinstance(first, PlannedDataset) else dataset

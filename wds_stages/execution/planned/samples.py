@@ -1,0 +1,71 @@
+"""Makes a planned source's samples one by one, where it has no stage."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...catalog.source import Pipe, Source
+from ...core.failures import Failures
+from ..run import Counts
+from .share_reader import ShareReader
+from .turns import NOTHING
+
+_SAMPLES_AT_ONCE, _BYTES_AT_ONCE = 256, 16 << 20
+
+
+class SourceStop(Exception):
+    """The handler answered False."""
+
+
+def piped(sample: Any, pipes: Sequence[Pipe]) -> list[Any]:
+    """What steps that keep the count make of a sample: itself, or nothing if one drops it."""
+    passed: Iterable[Any] = [sample]
+    for pipe in pipes:
+        passed = pipe(iter(passed))
+    return list(passed)
+
+
+@dataclass
+class PlannedSamples:
+    source: Source
+    failures: Failures
+    counts: Counts
+
+    def __call__(self, reader: ShareReader, turns: range, first_step: int) -> Iterator[Any]:
+        """One sample a step, and no repeats."""
+        rows, start, many = np.arange(turns.start, turns.stop, turns.step), 0, 1
+        rows, counts = rows[reader.share.real[rows]], self.counts
+        while start < len(rows):
+            began, places = time.perf_counter(), rows[start : start + many]
+            samples, numbers = reader.read(int(rows[start]), places, _SAMPLES_AT_ONCE)[0], reader.share.indices[places]
+            counts.reading += time.perf_counter() - began
+            start += many
+            size = sum(map(len, samples[0].values())) if type(samples[0]) is dict else _BYTES_AT_ONCE
+            many = max(1, min(_SAMPLES_AT_ONCE, 2 * many, _BYTES_AT_ONCE // size))
+            self.source.complete(numbers, samples)
+            notes = self.source.notes(numbers)
+            for at, sample in enumerate(samples):
+                counts.batches += 1
+                if type(sample) is dict:
+                    self.failures.succeeded()
+                    counts.emitted += 1
+                    yield (
+                        self._noted(sample, int(numbers[at]), {k: v[at] for k, v in notes.items()}) if notes else sample
+                    )
+                else:
+                    counts.skipped += 1
+                    if not self.failures.report(sample):
+                        raise SourceStop
+                    yield NOTHING
+
+    def _noted(self, sample: dict[str, Any], number: int, notes: dict[str, Any]) -> Any:
+        """A sample of a mix, after its part's own steps."""
+        self.counts.add(Counts(parts=Counter([notes["__source__"]])))
+        kept = piped(sample, self.source.pipes(number))
+        return NOTHING if not kept else kept[0] | notes if isinstance(kept[0], dict) else kept[0]

@@ -1,0 +1,171 @@
+"""What the rules share that sort samples by size into pools, each with one batch size."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from ..core.checks import one_of
+from ..core.cost import Capacity
+from ..core.seeds import generator
+from ..core.shape import Array, Shape, Sizes, describe
+from ..core.step import Step
+from ..plans.course import Refuse
+from ..plans.layout import bucket_layout, layout_steps
+from ..plans.plan import NothingLeftError, Plan
+from ..plans.population import PLANNER, Population
+from .buckets.assign import Buckets, measures
+from .buckets.saved import Saveable
+from .rule import REMAINDERS, Rule
+
+_REPEAT_WARNING = 0.05
+
+
+@dataclass
+class Pools:
+    labels: Array  # each sample's pool; -1 for one left out
+    shapes: list[Shape]  # for lengths, the longest that a batch of the pool can be
+    batch_sizes: list[int]
+    refused: dict[int, str]  # why each sample was left out
+
+    def counts(self) -> Array:
+        return np.bincount(self.labels + 1, minlength=len(self.shapes) + 1)[1:]
+
+
+@dataclass(frozen=True)
+class PooledRule(Rule):
+    """Each sample's size chooses its batch."""
+
+    buckets: Buckets
+    capacity: Capacity
+    sync: str = "cost"
+    remainder: str = "partial"
+
+    def __post_init__(self) -> None:
+        one_of("sync", self.sync, ("cost", "shape"))
+        one_of("remainder", self.remainder, REMAINDERS)
+
+    @abstractmethod
+    def sort(self, sizes: Sizes, world_size: int, rng: np.random.Generator, planner: int) -> Pools:
+        """The pools of some valid sizes. Their counts never depend on `rng`."""
+
+    def pools(self, sizes: Sizes, world_size: int, rng: np.random.Generator, planner: int = PLANNER) -> Pools:
+        """The same for any sizes."""
+        sizes.require(measures(self.buckets), type(self.buckets).__name__)
+        valid = sizes.valid()
+        if valid.all():
+            return self.sort(sizes, world_size, rng, planner)
+        rows, pools = np.flatnonzero(valid), Pools(np.full(len(sizes), -1, np.int32), [], [], {})
+        if rows.size:
+            found = self.sort(sizes.take(rows), world_size, rng, planner)
+            pools.labels[rows], pools.shapes, pools.batch_sizes = found.labels, found.shapes, found.batch_sizes
+            pools.refused = {int(rows[row]): reason for row, reason in found.refused.items()}
+        for row in np.flatnonzero(~valid).tolist():
+            pools.refused[row] = "has a size that is not a number above zero; remove it"
+        return pools
+
+    def plan(self, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse) -> Plan:
+        """Sorts the samples into pools, lays the pools' counts out as steps, and fills those."""
+        rng = population.generator("plan", epoch)
+        draws = rng or generator("plan", population.seed)
+        pools = self.pools(population.member_sizes(), world_size, draws, population.recipe.planner)
+        for place, problem in sorted(pools.refused.items()):
+            if not refuse(int(population.stored(population.rows(np.array(place)))), problem):
+                pools.labels[place:] = -1
+                break
+        counts = pools.counts()
+        if not counts.any():
+            raise NothingLeftError(
+                f"none of the {len(population)} samples fits a batch; the handler was told why for each"
+            )
+        costs = [self.cost_of(shape) for shape in pools.shapes]
+        layout = bucket_layout(
+            counts, pools.batch_sizes, costs, world_size=world_size, sync=self.sync, remainder=self.remainder, rng=rng
+        )
+        forms = [Step(shape, size) for shape, size in zip(pools.shapes, pools.batch_sizes)]
+        plan = Plan.fill(population, pools.labels, layout, forms, pad=self.remainder == "pad", epoch=epoch, rng=rng)
+        self._warn_of_waste(plan, pools, counts)
+        return plan
+
+    def steps_of(self, counts: Array, batch_sizes: list[int], world_size: int) -> int:
+        return layout_steps(counts, batch_sizes, world_size=world_size, sync=self.sync, remainder=self.remainder)
+
+    def tally_key(self) -> Any:
+        # Nothing tells when the code of a user's own buckets has changed.
+        ours = type(self.buckets).__module__.startswith("wds_stages.")
+        return [self.settings()["kind"]] if ours else None
+
+    def mean_batch(self, sizes: Sizes | None) -> Fraction:
+        if self.capacity.budget is None and isinstance(self.capacity.batch_size, int):
+            return Fraction(self.capacity.count(Shape()))
+        if sizes is None:
+            return super().mean_batch(None)
+        pools = self.pools(sizes, 1, generator("epoch_length"))
+        counts = pools.counts().tolist()
+        if not any(counts):
+            raise ValueError("none of these sizes fits a batch; raise budget")
+        return sum(counts) / sum(map(Fraction, counts, pools.batch_sizes), Fraction(0))
+
+    def settings(self) -> dict[str, Any]:
+        buckets, size = self.buckets, self.capacity.batch_size
+        whole_story = buckets.arguments() if isinstance(buckets, Saveable) else list(getattr(buckets, "shapes", ()))
+        return {
+            "kind": f"{type(buckets).__name__} {zlib.crc32(repr(whole_story).encode()):08x}",
+            "batch_size": [[*shape, n] for shape, n in sorted(size.items())] if isinstance(size, Mapping) else size,
+            "budget": self.capacity.budget,
+            "batch_multiple": self.capacity.multiple,
+            "sync": self.sync,
+            "remainder": self.remainder,
+        }
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Rule:
+        size = settings["batch_size"]
+        size = {tuple(row[:3]): row[3] for row in size} if isinstance(size, list) else size
+        capacity = Capacity.checked(size, settings["budget"], settings["batch_multiple"], self.capacity.cost)
+        return replace(self, capacity=capacity, sync=settings["sync"], remainder=settings["remainder"])
+
+    def cost_of(self, shape: Shape) -> float:
+        return self.capacity.cost_of(shape)
+
+    def advice(self, report: Any) -> list[str]:
+        by_cost, repeats = self.sync == "cost", report.repeated > _REPEAT_WARNING
+        fewer = "" if by_cost else 'sync="cost", '
+        checks = [
+            (report.cropped > 0.08, "much is cropped; use more buckets, a finer step, or AspectBuckets.fit"),
+            (report.upscaled > 0.25, "many pictures are upscaled; lower the area, or give several areas"),
+            (
+                report.padded > 0.1,
+                "much is padding; leave LengthBuckets to find its own boundaries, or lower the budget",
+            ),
+            (by_cost and repeats, 'many samples are repeats; use remainder="partial"'),
+            (report.balance > 1.1, "ranks often wait for the dearest; use a budget, fewer buckets or fewer ranks"),
+            (
+                report.empty > 0.15,
+                f"batches are {report.empty:.0%} empty; use {fewer}fewer buckets, fewer ranks or a smaller batch",
+            ),
+        ]
+        return [text for wasteful, text in checks if wasteful]
+
+    def _warn_of_waste(self, plan: Plan, pools: Pools, counts: Array) -> None:
+        if self.remainder == "drop":
+            least = np.array(pools.batch_sizes) * (plan.world_size if self.sync == "shape" else 1)
+            unseen = np.flatnonzero((counts > 0) & (counts < least))
+            if unseen.size:
+                names = ", ".join(f"{describe(pools.shapes[p])} ({counts[p]})" for p in unseen[:10])
+                warnings.warn(
+                    f'with remainder="drop", {counts[unseen].sum()} samples in {len(unseen)} bucket(s) are never seen, '
+                    f'as their buckets fill no batch or step: {names}; use fewer buckets, or remainder="partial"',
+                    stacklevel=4,
+                )
+        elif self.sync == "shape" and (share := plan.totals().sum() / len(plan.samples) - 1) > _REPEAT_WARNING:
+            warnings.warn(
+                f'sync="shape" on {plan.world_size} rank(s) adds {share:.1%} repeats; use sync="cost" or fewer buckets',
+                stacklevel=4,
+            )

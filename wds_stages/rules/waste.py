@@ -1,0 +1,36 @@
+"""What a plan crops, pads and costs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.shape import Array, Shape
+from ..plans.plan import Plan
+from .buckets.aspect_fit import cropped_share
+
+
+class Waste(NamedTuple):
+    costs: Array  # steps × ranks
+    cropped: float = 0.0  # the mean share of a picture
+    padded: float = 0.0  # of the batches' length
+    upscaled: float = 0.0  # of the samples
+
+
+def picture_waste(plan: Plan, cost_of: Callable[[Shape], float]) -> Waste:
+    """For batches whose samples are all brought to their form's shape."""
+    costs = np.array([cost_of(form.shape) for form in plan.forms])[plan.form] * plan.totals()
+    sizes = plan.population.true_sizes
+    if sizes is None or sizes.height is None:
+        return Waste(costs)
+    heights, widths, lengths = sizes.take(plan.seen(len(plan))).columns()
+    shapes = np.array([form.shape for form in plan.forms], float)[plan.form.ravel()]
+    high, wide, long = shapes.repeat(plan.layout.count.ravel(), axis=0).T  # each sample's batch's
+    return Waste(
+        costs,
+        cropped=float(cropped_share(heights / widths, high / wide).mean()),
+        padded=float(np.maximum(0, long - lengths).sum() / long.sum()),
+        upscaled=float(((high > heights) | (wide > widths)).mean()),
+    )

@@ -1,0 +1,100 @@
+"""Epochs of a chosen length over a planned dataset, each going on where the last stopped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..core.checks import whole
+from ..execution.planned.dataset import PlannedDataset
+from ..execution.run import Counts
+from .planned_progress import PlannedProgress
+from .progress import Progress
+
+
+class ShortEpochs(Progress):
+    """The passes over the data go on underneath, exact as ever. A state is theirs, with the short epoch added."""
+
+    steps: int
+
+    def __init__(self, dataset: PlannedDataset, steps: int) -> None:
+        super().__init__(steps)
+        dataset.require_length()
+        self._passes = PlannedProgress(dataset, None)
+        self._epoch = self._first = self._taken = 0  # `_first` steps of the epoch lie before `_start`
+        self._start = self._passes.start
+        self._running: Iterator[Any] | None = None  # the workers go on from one epoch to the next
+        self._moves = 0
+        self._pending = dataset.epoch or None  # an epoch to seek, once the ranks are known
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": None}
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch if self._pending is None else self._pending
+
+    def step(self) -> int:
+        return self._first + self._taken
+
+    def length(self) -> int:
+        return self.steps
+
+    def begin(self, epoch: int) -> None:
+        self._pending, self._first = epoch, 0
+        self.rewind()
+
+    def rewind(self) -> None:
+        if self._taken or self._pending is not None:
+            self._taken, self._running, self._moves = 0, None, self._moves + 1
+            self._passes.move_to(self._start)
+
+    def parts(self) -> dict[str, dict[str, float]]:
+        return self._passes.parts()
+
+    def state_dict(self) -> dict[str, Any]:
+        self._settle()
+        return self._passes.state_dict() | {"short_epoch": [self._epoch, self.step()]}
+
+    def load_state_dict(self, state: Any) -> None:
+        short = state.get("short_epoch", [0, 0]) if isinstance(state, Mapping) else None
+        if short is not None and not (isinstance(short, (list, tuple)) and len(short) == 2):
+            raise ValueError("the loader state is damaged (its short_epoch); use another checkpoint")
+        self._passes.load_state_dict(state)
+        assert short is not None
+        epoch, step = (whole("the state's short_epoch", number, 0) for number in short)
+        self._epoch, self._first = (epoch + 1, 0) if step >= self.steps else (epoch, step)
+        self._start, self._taken, self._running, self._pending = self._passes.start, 0, None, None
+        self._moves += 1
+
+    def batches(self, loader: Any) -> Iterator[Any]:
+        self._settle()
+        self.rewind()
+        self.counts, self._moves = (counts := Counts()), self._moves + 1
+        moves, epoch, start, first = self._moves, self._epoch, self._start, self._first
+        here, running = start, self._running
+        for step in range(first, self.steps):
+            if running is None or moves != self._moves:  # or another loop has moved the loader meanwhile
+                self._passes.move_to(here)
+                running, moves = self._endless(loader), self._moves
+            batch = next(running)
+            counts.add(self._passes.counts.take())
+            here, self._running, self.counts = self._passes.here(), running, counts
+            self._epoch, self._start, self._first, self._taken = epoch, start, first, step + 1 - first
+            if step + 1 == self.steps:
+                self._epoch, self._start, self._first, self._taken = epoch + 1, here, 0, 0
+            yield batch
+
+    def _endless(self, loader: Any) -> Iterator[Any]:
+        while True:
+            begun, any_batch = self._passes.step(), False
+            for batch in self._passes.batches(loader):
+                any_batch = True
+                yield batch
+            if not (any_batch or begun):
+                raise ValueError("a whole pass over the data gave this rank no batch; use more data or fewer ranks")
+
+    def _settle(self) -> None:
+        if self._pending is not None:
+            self._passes.seek(self._pending * self.steps)
+            self._epoch, self._start, self._pending = self._pending, self._passes.start, None

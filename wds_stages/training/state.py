@@ -1,0 +1,57 @@
+"""The plain form in which a loader's place is saved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..plans.population import Recipe
+from ..plans.position import Position
+
+FORMAT = "wds-stages loader state"
+VERSION = 2
+# Version 1 named no planner: it had the first, and one block.
+FIRST_RECIPE = Recipe(planner=1, blocks=1)
+
+
+class State(NamedTuple):
+    """`data` must always agree with the loader's; `facts` only within an epoch."""
+
+    position: Position
+    data: dict[str, Any]
+    facts: dict[str, Any]
+    version: int = VERSION
+
+    def plain(self) -> dict[str, Any]:
+        position = self.position
+        # At the start of a block, a leg with no steps still tells the world size and the settings.
+        legs = tuple(leg for leg in position.legs if leg.steps) or (position.legs if position.before else ())
+        position = replace(position, legs=legs) if position.steps else Position(position.epoch, position.first_step)
+        facts = self.facts if position.steps else {}
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            **position.plain(),
+            "steps": position.steps,
+            "data": self.data,
+            **({"facts": facts} if facts else {}),
+        }
+
+    @classmethod
+    def parse(cls, state: Any) -> State:
+        if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+            raise ValueError("this is not a loader's state; pass what ws.WebLoader.state_dict() returned")
+        if state.get("version") not in (1, VERSION):
+            raise ValueError(
+                f"the loader state has version {state.get('version')!r}, not {VERSION}; upgrade wds-stages"
+            )
+        try:
+            position = Position.parse(state)
+            if position.steps != state["steps"]:
+                raise ValueError("its legs do not add up to its steps")
+            if state["version"] == 1 and position.steps:
+                position = replace(position, recipe=FIRST_RECIPE)
+            return cls(position, dict(state["data"]), dict(state.get("facts", {})), state["version"])
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"the loader state is damaged ({error!r}); use another checkpoint") from None
