@@ -17,6 +17,7 @@ import webdataset as wds
 from PIL import Image
 
 import wds_stages as ws
+from tests import warm as forks
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = ROOT.parent / "shared"
@@ -139,12 +140,17 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def start(*arguments, cwd=ROOT, **environment):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment}
+def start(*arguments, cwd=ROOT, warm=False, **environment):
+    """Starts `python ARGUMENTS`. `warm` saves the seconds that imports take, for tests that are not about those."""
+    arguments, loopback = list(map(str, arguments)), "lo" if sys.platform == "linux" else "lo0"
+    ours = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
+    environment = {**os.environ, **ours, **environment}
+    if warm and sys.platform == "linux":
+        return forks.Process(arguments, cwd, environment)
     return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
+        [sys.executable, *arguments],
         cwd=cwd,
-        env=environment | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
+        env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -185,5 +191,11 @@ def torchrun_arguments(ranks, nodes=1, node=0, port=None):
     return ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *place.split()]
 
 
-def torchrun(ranks, *arguments, **options):
-    return run(*torchrun_arguments(ranks), *arguments, **options)
+def start_torchrun(ranks, *arguments, nodes=1, node=0, port=None, warm=True, **options):
+    """Starts one node's torchrun. When `warm`, it forks its ranks."""
+    forked = ["--start-method=fork", "--run-path", forks.__file__] if warm and sys.platform == "linux" else []
+    return start(*torchrun_arguments(ranks, nodes, node, port), *forked, *arguments, warm=warm, **options)
+
+
+def torchrun(ranks, *arguments, succeeds=True, **options):
+    return finish(start_torchrun(ranks, *arguments, **options), succeeds)

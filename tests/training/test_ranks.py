@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.helpers import ROOT, all_keys, finish, free_port, start, torchrun, torchrun_arguments
+from tests.helpers import ROOT, all_keys, finish, free_port, start_torchrun, torchrun
 
 SCRIPT = ROOT / "tests/scripts/on_ranks.py"
 PHOTOS = [f"{n:09d}" for n in range(240)]
@@ -84,7 +84,7 @@ def test_the_data_module_on_one_node_and_on_two(shards, tmp_path, nodes):
         shutil.copy(url, folder)
     port = free_port()
     launchers = [
-        start(*torchrun_arguments(2 // nodes, nodes, node, port), SCRIPT, "data_module", folder, tmp_path)
+        start_torchrun(2 // nodes, SCRIPT, "data_module", folder, tmp_path, nodes=nodes, node=node, port=port)
         for node in range(nodes)
     ]
     for launcher in launchers:
