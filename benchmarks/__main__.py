@@ -10,7 +10,7 @@ import torch
 
 from .measure import MISSED
 
-NAMES = ["images", "reading", "plans", "media", "remote", "speech_training", "peers"]
+NAMES = ["regressions", "images", "reading", "plans", "media", "remote", "speech_training", "peers"]
 
 
 def main():
