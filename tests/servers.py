@@ -13,49 +13,69 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
 
 
 class _Files(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
 
     def log_message(self, *_):
         pass
 
     def do_GET(self):
-        server, path = self.server, self.server.folder / self.path.partition("?")[0].lstrip("/")
+        server, path = self.server, self.server.folder / unquote(urlsplit(self.path).path).lstrip("/")
+        server.asked.append((self.path, self.headers))
         fault = server.fault(next(server.numbers))
         if fault == "hang up":
             self.close_connection = True
-            return
-        if fault == "503" or not path.is_file():
-            return self.send_error(503 if fault else 404)
-        data, asked = path.read_bytes(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if asked and server.ranges:
-            self.send_response(206)
-            self.send_header("Content-Range", f"bytes {asked[1]}-{asked[2]}/{len(data)}")
-            data = data[int(asked[1]) : int(asked[2]) + 1]
+        elif answer := server.answer(self):
+            self.reply(*answer)
+        elif fault == "503" or not path.is_file():
+            self.reply(503 if fault else 404)
         else:
-            self.send_response(200)
-        self.send_header("Content-Length", str(len(data)))
-        self.send_header("ETag", f'"{path.stat().st_mtime_ns}"')
+            self.send_file(path, cut=fault == "cut")
+
+    def send_file(self, path, cut=False):
+        status, asked = path.stat(), re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        start, stop, code, headers = 0, status.st_size, 200, self.server.version(status)
+        if self.headers.get("If-Match", headers.get("ETag")) != headers.get("ETag"):
+            return self.reply(412)
+        if asked and self.server.ranges:
+            start, stop, code = int(asked[1]), min(stop, int(asked[2]) + 1), 206
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{status.st_size}"
+        self.server.sent.append(stop - start)
+        self.reply(code, {"Content-Length": stop - start, **headers})
+        self.close_connection = cut
+        with contextlib.suppress(ConnectionError), open(path, "rb") as file:
+            if count := (stop - start) // (2 if cut else 1):
+                self.connection.sendfile(file, start, count)
+
+    def reply(self, code, headers=None, body=b""):
+        self.send_response(code)
+        for name, value in ({"Content-Length": len(body)} | (headers or {})).items():
+            self.send_header(name, str(value))
         self.end_headers()
-        self.close_connection = fault == "cut"
-        server.sent.append(len(data))
-        with contextlib.suppress(ConnectionError):
-            self.wfile.write(data[: len(data) // 2] if fault == "cut" else data)
+        self.wfile.write(body)
 
 
 @contextlib.contextmanager
 def http_server(folder, ranges=True):
-    """Set `server.fault` to a function from a request's number to None, "503", "cut" or "hang up"."""
+    """Set `server.fault` to a function from a request's number to None, "503", "cut" or "hang up".
+
+    `server.answer` may give a request another answer, as (code, headers, body). `server.asked` lists the requests'
+    targets and headers, and `server.sent` the sizes of the files and ranges sent.
+    """
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Files, bind_and_activate=False)
     server.request_queue_size = 128
     server.server_bind()
     server.server_activate()
     server.folder, server.ranges, server.numbers, server.sent = Path(folder), ranges, itertools.count(), []
     server.fault, server.handle_error = lambda number: None, lambda *_: None
+    server.asked, server.answer = [], lambda request: None
+    server.version = lambda status: {"ETag": f'"{status.st_mtime_ns}"'}
     server.url = f"http://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
     try:
@@ -63,6 +83,10 @@ def http_server(folder, ranges=True):
     finally:
         server.shutdown()
         server.server_close()
+
+
+def served(server, urls):
+    return [f"{server.url}/{Path(url).name}" for url in urls]
 
 
 def find_weed():

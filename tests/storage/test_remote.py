@@ -17,17 +17,10 @@ from tests.helpers import (
     summary,
     write_samples,
 )
-from tests.servers import http_server
+from tests.servers import http_server, served
 from wds_stages.execution.planned import fetches, spool
 from wds_stages.storage.remote import file as remote_file
 from wds_stages.storage.shard import Shard
-
-PAUSE = "wds_stages.storage.remote.transport.FIRST_PAUSE"
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(PAUSE, 0.001)
 
 
 def epoch(urls, workers=0, **options):
@@ -35,16 +28,11 @@ def epoch(urls, workers=0, **options):
     return [summary(batch) for batch in loader]
 
 
-def served(server, urls):
-    return [f"{server.url}/{Path(url).name}" for url in urls]
-
-
 @pytest.mark.parametrize("ranges", [True, False], ids=["ranges", "no ranges"])
 @pytest.mark.parametrize("faults", [[None], ["503", None, "cut", None, "hang up", None, None]], ids=["sound", "flaky"])
 def test_http_gives_what_the_files_give(tmp_path, monkeypatch, ranges, faults):
     monkeypatch.setattr(remote_file, "BLOCK_BYTES", 20_000)
     ws.set_limits(request_attempts=25)
-    monkeypatch.setattr(PAUSE, 1e-9)
     urls = write_samples(tmp_path, image_samples(40), 3)
     with http_server(tmp_path, ranges) as server:
         server.fault = lambda number: faults[number % len(faults)]
