@@ -33,7 +33,6 @@ def hub(server, tmp_path, monkeypatch):
             return 200, {}, json.dumps(list(map(listed, (tmp_path / found[1]).glob(pattern)))).encode()
         return target.startswith("/api/") and (200, {}, b'{"id": "team/set"}')
 
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     server.answer, server.version = answer, lambda status: {"ETag": '"the store has its own"'}
