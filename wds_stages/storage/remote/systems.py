@@ -44,7 +44,7 @@ def _file_system(scheme: str, options: Mapping[str, Any]) -> Any:
         config = {"max_pool_connections": CONNECTIONS, **options.get("config_kwargs", {})}
         options = {**options, "config_kwargs": config}
     elif scheme == "hf":
-        need("huggingface_hub", "huggingface")
+        need("huggingface_hub", "hub")
     fsspec = need("fsspec", "remote")
     from fsspec import asyn
 
