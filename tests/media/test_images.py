@@ -132,6 +132,7 @@ def test_the_encoded_field_is_replaced_and_the_input_kept():
         "x": 0,
         "original_size": (40, 80),
         "crop_top_left": (0, 10),
+        "crop_box": (0, 20, 40, 60),
     }
     assert list(sample) == ["__key__", "jpg", "txt"]
 

@@ -265,7 +265,7 @@ def _lacks_length(given: Any, size: Shape) -> bool:
         return "length" not in given
     if isinstance(given, Shape):
         return size.height > 1 and (size.width, size.length) == (1, 1) and not isinstance(size.length, float)
-    return np.shape(given) == (2,)
+    return bool(np.shape(given) == (2,))
 
 
 def _usable(value: Any) -> bool:

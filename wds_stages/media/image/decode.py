@@ -7,19 +7,16 @@ import io
 from typing import Any
 
 import numpy as np
-import simplejpeg
 from PIL import Image
 
 from ...core.limits import limit, past
 from ...core.problem import NOT_THE_SAMPLE, Problem
 from ...core.shape import Array
 from ..arrays import as_frames, is_npy
+from .fast import DECODERS
 from .header import ImageHeader, header_of, open_image, read_header
 from .placement import Placement
 from .resize import Pixels, stored_windows
-
-# Below this a reduced size no longer tells the decoder which reduction is meant.
-_LEAST_REDUCED_SIDE = 16
 
 
 def check_pixels(height: int, width: int) -> None:
@@ -44,20 +41,18 @@ class Picture:
             self.header = ImageHeader(*value.shape[:2])
         self._value = value
 
-    def rgb(self, place: Placement) -> Pixels:
-        height, width, orientation, plain_jpeg = self.header
-        if plain_jpeg:
-            rows, columns = stored_windows(place, orientation)
-            least = max(rows.scaled, _LEAST_REDUCED_SIDE), max(columns.scaled, _LEAST_REDUCED_SIDE)
-            by = next((n for n in (8, 4, 2) if height >= n * least[0] and width >= n * least[1]), 1)
-            reduced = {"min_height": -(-height // by), "min_width": -(-width // by)} if by > 1 else {}
-            # The strict decoder also refuses harmless flaws, so Pillow has the last word.
-            with contextlib.suppress(ValueError):
-                array = simplejpeg.decode_jpeg(self._value, "RGBX", **reduced)
-                return Pixels(array, (height / by, width / by), orientation, channels=3)
-        source = self.source()
+    def rgb(self, *places: Placement) -> Pixels:
+        """Pixels enough for each of these placements; with none, all of them."""
+        header, pixels = self.header, None
+        if header.plain:
+            windows = [stored_windows(place, header.orientation) for place in places]
+            least = [max(window.scaled for window in axis) for axis in zip(*windows)] or header[:2]
+            pixels = DECODERS[header.plain](self._value, header, least[0], least[1])
+        if pixels and pixels.channels == 3:
+            return pixels
+        source = pixels.array if pixels else self.source()
         array = _array_rgb(source) if isinstance(source, np.ndarray) else _image_rgb(source)
-        return Pixels(array, array.shape[:2], orientation)
+        return Pixels(array, array.shape[:2], header.orientation, channels=3)
 
     def source(self) -> Image.Image | Array:
         """The stored pixels, with their values as they are."""
@@ -89,7 +84,9 @@ def _image_rgb(image: Image.Image) -> Array:
     if image.has_transparency_data:
         front, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
         image.paste(front, mask=front)
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    # Pillow holds four bytes a pixel, which are also quicker to scale than three.
+    return np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(image.height, image.width, 4)
 
 
 def _array_rgb(array: Array) -> Array:

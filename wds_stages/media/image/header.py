@@ -6,18 +6,22 @@ find its EXIF. Pillow reads the other formats' headers.
 
 from __future__ import annotations
 
+import contextlib
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from PIL import Image
 
 from ...core.problem import NOT_THE_SAMPLE, unreadable
 from ...core.span import Encoded, as_file
+from . import png
+from .orientation import exif_orientation, orientation_in
 
-_ORIENTATION = 0x0112
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _LONE_MARKERS = frozenset({0x00, 0x01, *range(0xD0, 0xD9)})
-_PNG = b"\x89PNG\r\n\x1a\n"
+# Pillow hands these to another program, or what they wrap to any of its readers.
+_UNSAFE = ("EPS", "IPTC")
 
 
 class ImageHeader(NamedTuple):
@@ -26,7 +30,7 @@ class ImageHeader(NamedTuple):
     height: int
     width: int
     orientation: int = 1
-    plain_jpeg: bool = False  # 8-bit grey or colour, which the fast decoder takes
+    plain: str = ""  # "jpeg", "png" or "webp" for one picture of 8 bits, which a fast decoder takes
 
     @property
     def shown(self) -> tuple[int, int]:
@@ -39,7 +43,7 @@ def read_header(data: Encoded) -> ImageHeader:
     try:
         if head[:3] == b"\xff\xd8\xff":
             header = _jpeg(data)
-        elif head[:8] == _PNG and head[12:16] == b"IHDR":
+        elif head[:8] == png.MAGIC and head[12:16] == b"IHDR":
             header = _png(data)
         elif head[:4] == b"RIFF" and head[8:12] == b"WEBP":
             header = _webp(data)
@@ -54,42 +58,34 @@ def read_header(data: Encoded) -> ImageHeader:
 
 def header_of(image: Image.Image) -> ImageHeader:
     """The same for a PIL image, whose EXIF survives decoding and conversion."""
-    exif = image.info.get("exif")
-    return ImageHeader(image.height, image.width, exif_orientation(exif) if isinstance(exif, bytes) else 1)
+    return ImageHeader(image.height, image.width, orientation_in(image.info))
 
 
 def open_image(data: Encoded) -> Image.Image:
     """`Image.open`, less its own pixel limit (ours applies) and the formats that run another program."""
     head = data[:16]
-    for register in (Image.preinit, Image.init):
-        register()
-        for name in Image.ID:
-            factory, accepts = Image.OPEN[name]
-            try:
-                if name != "EPS" and accepts is not None and accepts(head) is True:
-                    return factory(as_file(data), "")
-            except NOT_THE_SAMPLE:
-                raise
-            except Exception:  # Pillow's plugins raise many kinds on damaged files
-                continue
+    if head[:8] == png.MAGIC and isinstance(data, bytes):
+        data = png.without_notes(data)
+    for name in _formats(head):
+        try:
+            return Image.OPEN[name][0](as_file(data), "")
+        except NOT_THE_SAMPLE:
+            raise
+        except Exception:  # Pillow's plugins raise many kinds on damaged files
+            continue
     raise unreadable("image", head)
 
 
-def exif_orientation(exif: bytes) -> int:
-    """The orientation in an EXIF block. Viewers show an image with damaged EXIF as it is stored."""
-    exif = exif.removeprefix(b"Exif\0\0")
-    order = "<" if exif[:2] == b"II" else ">"
-    try:
-        (table,) = struct.unpack_from(order + "I", exif, 4)
-        (count,) = struct.unpack_from(order + "H", exif, table)
-        for entry in range(table + 2, table + 2 + 12 * count, 12):
-            tag, kind = struct.unpack_from(order + "HH", exif, entry)
-            if tag == _ORIENTATION:
-                (value,) = struct.unpack_from(order + {1: "B", 4: "I", 9: "I"}.get(kind, "H"), exif, entry + 8)
-                return int(value) if 1 <= value <= 8 else 1
-    except struct.error:
-        pass
-    return 1
+def _formats(head: bytes) -> Iterator[str]:
+    """Pillow's formats that may start so: the common ones, the others, and last those with no magic, as TGA."""
+    for register in (Image.preinit, Image.init):
+        register()
+        for name, (_, accepts) in list(Image.OPEN.items()):
+            with contextlib.suppress(struct.error, IndexError):
+                # Text in place of True says that Pillow was built without the format.
+                if name not in _UNSAFE and accepts is not None and accepts(head) is True:
+                    yield name
+    yield from (name for name, (_, accepts) in Image.OPEN.items() if name not in _UNSAFE and accepts is None)
 
 
 def _jpeg(data: Encoded) -> ImageHeader | None:
@@ -103,40 +99,40 @@ def _jpeg(data: Encoded) -> ImageHeader | None:
             return frame and frame._replace(orientation=orientation or 1)
         if marker in _FRAME_MARKERS and frame is None:
             bits, height, width, channels = struct.unpack(">BHHB", data[at + 4 : at + 10])
-            frame = ImageHeader(height, width, 1, marker <= 0xC2 and bits == 8 and channels in (1, 3))
+            frame = ImageHeader(height, width, 1, "jpeg" if marker <= 0xC2 and bits == 8 and channels in (1, 3) else "")
         elif marker == 0xE1 and orientation is None and data[at + 4 : at + 10] == b"Exif\0\0":
-            orientation = exif_orientation(data[at + 10 : at + 2 + size])
+            orientation = exif_orientation(data[at + 10 : at + 2 + size]) or 1
         at += 2 + size
 
 
 def _png(data: Encoded) -> ImageHeader:
-    width, height = struct.unpack(">II", data[16:24])
-    at = 8
-    while at + 8 <= len(data):
-        size, kind = struct.unpack(">I4s", data[at : at + 8])
+    width, height, bits, colour = struct.unpack(">IIBB", data[16:26])
+    plain, metadata = bits == 8 and colour in png.MODES, {}
+    for kind, start, stop in png.chunks(data):
         if kind == b"eXIf":
-            return ImageHeader(height, width, exif_orientation(data[at + 8 : at + 8 + size]))
-        if kind == b"IEND":
-            break
-        at += size + 12
-    return ImageHeader(height, width)
+            metadata["exif"] = data[start:stop]
+        elif kind in png.TEXTS:
+            metadata = png.orientation_text(data, kind, start, stop) | metadata
+        elif kind in (b"tRNS", b"acTL"):  # a transparent colour, or an animation
+            plain = False
+    return ImageHeader(height, width, orientation_in(metadata), "png" if plain else "")
 
 
 def _webp(data: Encoded) -> ImageHeader | None:
     kind, body = data[12:16], data[20:30]
     if kind == b"VP8 ":
         width, height = struct.unpack("<HH", body[6:10])
-        return ImageHeader(height & 0x3FFF, width & 0x3FFF)
+        return ImageHeader(height & 0x3FFF, width & 0x3FFF, 1, "webp")
     if kind == b"VP8L":
         (bits,) = struct.unpack("<I", body[1:5])
-        return ImageHeader((bits >> 14 & 0x3FFF) + 1, (bits & 0x3FFF) + 1)
+        return ImageHeader((bits >> 14 & 0x3FFF) + 1, (bits & 0x3FFF) + 1, 1, "" if bits >> 28 & 1 else "webp")
     if kind != b"VP8X" or len(body) < 10:
         return None
     width, height = (int.from_bytes(body[i : i + 3], "little") + 1 for i in (4, 7))
-    at = 12
+    at, plain = 12, "" if body[0] & 0x12 else "webp"  # the flags of transparency and of animation
     while body[0] & 0x08 and at + 8 <= len(data):
         kind, size = struct.unpack("<4sI", data[at : at + 8])
         if kind == b"EXIF":
-            return ImageHeader(height, width, exif_orientation(data[at + 8 : at + 8 + size]))
+            return ImageHeader(height, width, exif_orientation(data[at + 8 : at + 8 + size]) or 1, plain)
         at += 8 + size + size % 2
-    return ImageHeader(height, width)
+    return ImageHeader(height, width, 1, plain)

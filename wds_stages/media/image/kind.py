@@ -18,7 +18,15 @@ from .header import header_of, read_header
 
 class Images(Kind):
     name = "image"
-    endings = tuple("jpg jpeg jpe jfif png webp gif bmp tif tiff avif heic heif ppm pgm pbm jp2".split())  # noqa: SIM905
+    # Pillow's other endings, less those that more often name something else, such as "rgb", "im" and "pcd".
+    rare = (
+        *("apng", "avifs", "blp", "dcx", "dds", "dib", "fits", "icns", "ico", "j2c", "j2k", "jpc", "jpf", "jpx", "jxl"),
+        *("mpo", "msp", "pcx", "pfm", "pnm", "psd", "qoi", "ras", "sgi", "tga", "xbm", "xpm"),
+    )
+    endings = (
+        *("jpg", "jpeg", "jpe", "jfif", "png", "webp", "gif", "bmp", "tif", "tiff", "avif", "heic", "heif"),
+        *("ppm", "pgm", "pbm", "jp2", *rare),
+    )
     magic = starts(
         rb"\xff\xd8\xff",
         rb"\x89PNG",
@@ -27,9 +35,11 @@ class Images(Kind):
         rb"II\*\0|MM\0\*",
         rb"BM....\0\0\0\0",
         rb"....ftyp(avi[fs]|heic|mif1)",
+        rb"II\+\0|MM\0\+|\0\0\0\x0cjP  |\xff\x4f\xff\x51|qoif\0|8BPS\0|DDS \x7c",
+        rb"\x01\xda[\0\1][\1\2]|\x59\xa6\x6a\x95|Image type: |P[1-6]\n[\d#]",
     )
     measures = ("picture", "any")
-    revised = MappingProxyType({"png": 1, "gif": 1, "webp": 1})
+    revised = MappingProxyType(dict.fromkeys(("png", "gif", "webp", *rare), 1))
 
     def holds(self, value: Any) -> bool:
         return isinstance(value, Image.Image)

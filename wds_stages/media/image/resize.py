@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from ...core.shape import Array
+from ..arrays.stored import shared_tensor
 from .placement import Placement, Window
 
 # For each EXIF orientation, what turns stored pixels into shown ones: swap the axes, then flip rows, columns.
@@ -24,8 +27,14 @@ _TURNS = {
 }
 # These are what `interpolate(antialias=True)` calls. Unlike it, they take a size and a scale at once, which
 # is how a crop costs no copy, and a reduced JPEG (its size rounded up) is not shifted.
-_KERNELS = {"bicubic": "_upsample_bicubic2d_aa", "bilinear": "_upsample_bilinear2d_aa"}
+_KERNELS = {
+    "bicubic": torch.ops.aten._upsample_bicubic2d_aa.default,
+    "bilinear": torch.ops.aten._upsample_bilinear2d_aa.default,
+}
 _START_CHOICES = 12
+_MOST_SHIFT = 0.03  # of an output pixel
+# The rest of timm's names. Pillow does what torch has no kernel for.
+INTERPOLATIONS = (*_KERNELS, "nearest", "lanczos", "box", "hamming")
 
 
 class Pixels(NamedTuple):
@@ -59,23 +68,49 @@ def as_shown(picture: torch.Tensor, place: Placement, orientation: int, fill: fl
 def render(pixels: Pixels, place: Placement, method: str = "bicubic", fill: float = 0) -> torch.Tensor:
     """Channels × height × width. It may be a view into a slightly larger tensor."""
     rows, columns = stored_windows(place, pixels.orientation)
-    array = pixels.array
     if method == "nearest":
-        array = array[_nearest(rows, len(array))][:, _nearest(columns, array.shape[1])]
-        return as_shown(torch.from_numpy(array).permute(2, 0, 1), place, pixels.orientation, fill)
-    down = _Cut.of(rows, array.shape[0], pixels.extent[0])
-    across = _Cut.of(columns, array.shape[1], pixels.extent[1])
-    array = np.require(array[down.source, across.source], requirements=["C", "W"])
-    # The uint8 vector path repacks any layout but channels last, which it tells from the strides, the first too.
-    picture = torch.from_numpy(array.reshape(1, *array.shape)).permute(0, 3, 1, 2)
-    if (down.scale, across.scale) != (1, 1):
-        kernel: Any = getattr(torch.ops.aten, _KERNELS[method]).default
-        picture = kernel(picture, (down.output, across.output), False, down.scale, across.scale)
-    return as_shown(picture[0, : pixels.channels, down.kept, across.kept], place, pixels.orientation, fill)
+        array = pixels.array[_nearest(rows, len(pixels.array))][:, _nearest(columns, pixels.array.shape[1])]
+        picture = torch.from_numpy(array).permute(2, 0, 1)[: pixels.channels]
+    else:
+        picture = (_with_torch if method in _KERNELS else _with_pillow)(pixels, rows, columns, method)
+    return as_shown(picture, place, pixels.orientation, fill)
+
+
+def _with_torch(pixels: Pixels, rows: Window, columns: Window, method: str) -> torch.Tensor:
+    down = _Cut.of(rows, pixels.array.shape[0], pixels.extent[0])
+    across = _Cut.of(columns, pixels.array.shape[1], pixels.extent[1])
+    array = pixels.array[down.source, across.source]
+    if (down.scale, across.scale) == (1, 1):
+        array = np.require(array, requirements=["C", "W"])
+    else:
+        # The uint8 vector path repacks any layout but channels last, which it tells from the strides, the first too.
+        array = np.ascontiguousarray(array).reshape(1, *array.shape).transpose(0, 3, 1, 2)
+        picture = torch.from_numpy(array) if array.flags.writeable else shared_tensor(array)
+        picture = _KERNELS[method](picture, (down.output, across.output), False, down.scale, across.scale)
+        array = picture.numpy()[0].transpose(1, 2, 0)
+    # NumPy slices in a fraction of torch's time.
+    return torch.from_numpy(array[down.kept, across.kept, : pixels.channels].transpose(2, 0, 1))
+
+
+def _with_pillow(pixels: Pixels, rows: Window, columns: Window, method: str) -> torch.Tensor:
+    (top, bottom), (left, right) = rows.within(pixels.extent[0]), columns.within(pixels.extent[1])
+    image = Image.fromarray(np.ascontiguousarray(pixels.array[..., :3]))
+    image = image.resize((columns.size, rows.size), Image.Resampling[method.upper()], (left, top, right, bottom))
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
 def _nearest(window: Window, pixels: int) -> Array:
     return (2 * np.arange(window.start, window.start + window.size) + 1) * pixels // (2 * window.scaled)
+
+
+def _aligned(latest: int, scale: float) -> int:
+    """A source pixel at or before `latest` whose edge is next to an output pixel's, since the kernel starts there."""
+
+    def shift(start: int) -> float:
+        return abs(start * scale - round(start * scale))
+
+    nearby = min(range(max(0, latest - _START_CHOICES), latest + 1), key=shift)
+    return next(start for start in itertools.chain([nearby], range(latest, -1, -1)) if shift(start) <= _MOST_SHIFT)
 
 
 class _Cut(NamedTuple):
@@ -92,11 +127,8 @@ class _Cut(NamedTuple):
         reach = 2 * max(1, 1 / scale)
         first, stop = 0, pixels
         if window.size < 0.8 * window.scaled:
-            # Leave out what is cropped. The kernel starts at a source pixel's edge, so take the nearby one
-            # that lies closest to an output pixel's edge.
-            latest = max(0, math.floor(window.start / scale - reach))
-            choices = range(max(0, latest - _START_CHOICES), latest + 1)
-            first = min(choices, key=lambda start: abs(start * scale - round(start * scale)))
+            # Leave out what is cropped.
+            first = _aligned(max(0, math.floor(window.start / scale - reach)), scale)
             stop = min(pixels, math.ceil((window.start + window.size) / scale + reach))
         skipped = window.start - round(first * scale)
         output = skipped + window.size
