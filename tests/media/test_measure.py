@@ -3,10 +3,11 @@ import json
 import numpy as np
 import pytest
 import torch
+import webdataset as wds
 from PIL import Image
 
 import wds_stages as ws
-from tests.helpers import encode, noise, npy
+from tests.helpers import encode, noise, npy, real_keys, streamed, write_samples
 from wds_stages import Shape
 
 JPEG = encode(noise(20, 30))
@@ -117,3 +118,30 @@ def test_a_size_without_a_length_is_refused_where_lengths_count(given):
 @pytest.mark.parametrize("given", [Shape(width=80, length=44), Shape(width=80), Shape(9, 80, 1), Shape(length=1)])
 def test_a_whole_shape_keeps_its_width_where_lengths_count(given):
     assert measured({}, "length", size=lambda _: given) == given
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("planned", [False, True])
+@pytest.mark.parametrize(("start", "end"), [('{"a":', "}"), ("[0,", "]")])
+def test_json_nested_600_deep_goes_to_the_handler(start, end, planned, workers, tmp_path):
+    documents = [start * depth + "1" + end * depth for depth in (3, 600, 150)]
+    urls = write_samples(tmp_path, [{"npy": npy(np.zeros(4)), "json": f'{{"x":{d}}}'.encode()} for d in documents])
+    source = ws.IndexedShards(urls) if planned else streamed(urls)
+
+    def read(**options):
+        stage = ws.bucket_batched(ws.LengthBuckets(), batch_size=3, size="npy", **options)
+        return list(ws.WebLoader(source.decode().compose(stage), num_workers=workers))
+
+    assert sorted(real_keys(read(handler=wds.ignore_and_continue))) == ["0000", "0002"]
+    if not workers:
+        with pytest.raises(ws.SampleError, match=r"0001.*nested.*set_limits\(nesting"):
+            read()
+
+
+def test_planned_sizes_are_of_the_field_that_the_transform_takes(tmp_path):
+    sample = {"npy": npy(noise(20, 60)), "thumb.jpg": encode(noise(30, 10))}
+    urls = write_samples(tmp_path, [sample])
+    ws.IndexedShards(urls).sizes()
+    stage = ws.bucket_batched(ws.AspectBuckets([(8, 24), (24, 8)]), batch_size=1, transform=ws.fit_image("npy"))
+    for source in (ws.IndexedShards(urls), streamed(urls)):
+        assert [batch["__shape__"] for batch in source.compose(stage)] == [Shape(8, 24)]

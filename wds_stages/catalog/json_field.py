@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.nesting import deeper_than
 from ..core.problem import Problem
 from ..media.kinds import BY_ENDING, extension
 from ..media.paths import json_value
@@ -46,7 +47,7 @@ class JsonField:
                 return sample[self.path][:].decode("utf-8", "replace")
             if damaged := [name for name in unread if extension(name) == "json"]:
                 raise Problem(f"has a field {damaged[0]!r} that is not JSON, or is nested too deep; mend or remove it")
-        if _too_deep(value):
+        if deeper_than(value, _DEEPEST):
             raise Problem(f"has JSON nested over {_DEEPEST} deep at {self.path!r}; mend or remove it")
         return value
 
@@ -65,13 +66,3 @@ class JsonField:
         found = index.meta["columns"][self.column].get("problems", {})
         problems = Problems(np.array([*map(int, found)], np.int64), np.arange(len(found)), [*found.values()])
         return JsonValues(index.arrays[self.column].tobytes(), len(index), problems=problems)
-
-
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(_DEEPEST):
-        level = [each for each in level if isinstance(each, (list, dict))]
-        if not level:
-            return False
-        level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
-    return True

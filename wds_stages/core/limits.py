@@ -13,6 +13,7 @@ DEFAULTS = {
     "padding_bytes": 4 << 20,
     "unpacked_bytes": 256 << 30,
     "cache_bytes": 64 << 30,
+    "nesting": 200,
     "failures_in_a_row": 10_000,
     "request_attempts": 7,
 }

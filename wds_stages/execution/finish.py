@@ -13,6 +13,7 @@ import torch
 
 from ..core.errors import sample_error
 from ..core.failures import Failures
+from ..core.nesting import check_nesting
 from ..core.problem import NOT_THE_SAMPLE, explain
 from ..core.seeds import generator
 from ..core.shape import Shape
@@ -59,16 +60,19 @@ class Finisher:
 
     def prepare(self, item: Item, shape: Shape, *, report: bool = True) -> Item | None:
         """The transformed sample, or None if it failed. A repeat is not reported, as its original is."""
-        if self.transform is None:
-            return item
         try:
-            sample = self.transform(item.sample, shape, generator(self.seed, *item.origin))
+            sample = item.sample
+            if self.transform is not None:
+                sample = self.transform(sample, shape, generator(self.seed, *item.origin))
+            check_nesting(sample)
         except NOT_THE_SAMPLE:
             raise
         except Exception as error:
             if report:
                 self.fail(item, explain(error, "failed in the transform"), error)
             return None
+        if self.transform is None:
+            return item
         if sample is None:
             if report:
                 self.fail(item, "became None in the transform; make the transform return the sample")

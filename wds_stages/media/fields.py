@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ..core.problem import Problem
@@ -41,8 +42,10 @@ def key_and_url(sample: Any) -> tuple[Any, Any]:
 
 def named_field(fields: Mapping[Any, Any], spec: FieldSpec) -> Any:
     """The first of the alternatives that the sample has, or None."""
-    names: list[Any] = [*spec.split(";")] if isinstance(spec, str) else [spec]
-    return next((name for name in names if fields.get(name) is not None), None)
+    for name in spec.split(";") if isinstance(spec, str) else (spec,):
+        if fields.get(name) is not None:
+            return name
+    return None
 
 
 def find_field(
@@ -51,33 +54,35 @@ def find_field(
     """The field that `spec` names; without one, the one field of the kinds with these names, or else the one array."""
     if spec is not None:
         if (name := named_field(fields, spec)) is None:
-            raise Problem(f"has no field {spec!r}, only {_listing(fields)}; correct {argument}=")
+            raise Problem(f"has no field {spec!r}, only {sample_fields(fields)}; correct {argument}=")
         return name
-    names = sample_fields(fields, skip)
-    found = _by_name(names, kinds) or _by_value({name: fields[name] for name in names}, kinds)
+    names, named = _by_name(tuple(fields), tuple(kinds), tuple(skip))
+    found = [name for name in named if fields[name] is not None] if named else []
     if len(found) > 1:
+        found = [name for name in found if extension(name) not in BY_ENDING[extension(name)].rare] or found
+    found = found or _by_value({name: fields[name] for name in names}, kinds)
+    if len(found) == 1:
+        return found[0]
+    if found:
         raise Problem(f"has several media fields, {found}; say which with {argument}={found[0]!r}")
-    if not found and (pickled := [name for name in names if extension(name) in PICKLE_ENDINGS]):
+    if pickled := [name for name in names if extension(name) in PICKLE_ENDINGS]:
         raise Problem(
-            f"has no {' or '.join(kinds)} field, only {_listing(fields)}, and {pickled[0]!r} is a pickle, which is "
-            f"not opened, as that could run code; say where to look with {argument}="
+            f"has no {' or '.join(kinds)} field, only {sample_fields(fields)}, and {pickled[0]!r} is a pickle, "
+            f"which is not opened, as that could run code; say where to look with {argument}="
         )
-    if not found:
-        raise Problem(f"has no {' or '.join(kinds)} field, only {_listing(fields)}; name one with {argument}=")
-    return found[0]
+    raise Problem(f"has no {' or '.join(kinds)} field, only {sample_fields(fields)}; name one with {argument}=")
 
 
-def sample_fields(fields: Mapping[Any, Any], skip: Collection[Any] = ()) -> list[Any]:
-    """The names of the fields that hold something, less `__key__` and the like."""
-    return [n for n, v in fields.items() if v is not None and n not in skip and not (type(n) is str and n[:2] == "__")]
+def sample_fields(fields: Iterable[Any], skip: Collection[Any] = ()) -> list[Any]:
+    """The names of a sample's own fields, which `__key__` and the like are not."""
+    return [name for name in fields if name not in skip and not (isinstance(name, str) and name[:2] == "__")]
 
 
-def _by_name(names: list[Any], kinds: Collection[str]) -> list[Any]:
-    """Names decide wherever they can, so that no other field's bytes are read."""
-    found = [name for name in names if (kind := BY_ENDING.get(extension(name))) and kind.name in kinds]
-    if len(found) > 1:
-        return [name for name in found if extension(name) not in BY_ENDING[extension(name)].rare] or found
-    return found
+@functools.lru_cache(maxsize=256)
+def _by_name(fields: tuple[Any, ...], kinds: tuple[str, ...], skip: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
+    """The sample's own fields, and those named as of these kinds. Where names decide, no field's bytes are read."""
+    names = sample_fields(fields, skip)
+    return names, [name for name in names if (kind := BY_ENDING.get(extension(name))) and kind.name in kinds]
 
 
 def _by_value(fields: Mapping[Any, Any], kinds: Collection[str]) -> list[Any]:
@@ -105,7 +110,3 @@ def _pictures(arrays: Mapping[Any, Any]) -> list[Any]:
 def check_spec(argument: str, spec: Any) -> None:
     if spec is not None and (isinstance(spec, bool) or not isinstance(spec, (str, int)) or spec == ""):
         raise TypeError(f'{argument} must be a field such as "jpg;png" or a position in a tuple, not {spec!r}')
-
-
-def _listing(fields: Mapping[Any, Any]) -> list[Any]:
-    return [name for name in fields if not str(name).startswith("__")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -66,6 +67,7 @@ class Kind:
         self.decode(data)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def extension(name: Any) -> str:
     return name.rpartition(".")[2].lower() if isinstance(name, str) else ""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from ..core.span import Span
@@ -28,9 +29,16 @@ def kind_of(name: Any, value: Any) -> Kind | None:
     if suffix in BY_ENDING:
         return None if value is None else BY_ENDING[suffix]
     if isinstance(value, (bytes, Span)):
-        head = b"" if suffix in NOT_MEDIA else value[:16]
-        return next((kind for kind in KINDS if kind.magic.match(head)), None)
-    return next((kind for kind in KINDS if kind.holds(value)), None)
+        return None if suffix in NOT_MEDIA else _by_magic(value[:16])
+    for kind in KINDS:
+        if kind.holds(value):
+            return kind
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _by_magic(head: bytes) -> Kind | None:
+    return next((kind for kind in KINDS if kind.magic.match(head)), None)
 
 
 def opened(name: Any, value: Any) -> Any:

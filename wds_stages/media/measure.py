@@ -30,7 +30,7 @@ from .probe import probe
 
 SizeSpec: TypeAlias = FieldSpec | Mapping[str, str] | Callable[[Any], Any] | None
 
-_LOOKED_FOR = {m: [kind.name for kind in KINDS if m in kind.measures] for m in get_args(Measures)}
+_LOOKED_FOR = {m: tuple(kind.name for kind in KINDS if m in kind.measures) for m in get_args(Measures)}
 # Fields whose reading has never changed: a sample of these alone that failed once would fail again.
 _SETTLED = NOT_MEDIA | {"jpg", "jpeg", "json", "npy"}
 _NO_FILM = _SETTLED | {ending for ending, kind in BY_ENDING.items() if kind is not VIDEO}
@@ -173,9 +173,9 @@ class Measure:
                 raise longer_than_stated(length, shape)
 
     def _paths(self, fields: Mapping[Any, Any]) -> Mapping[str, str] | None:
-        if isinstance(self.spec, Mapping):
-            return self.spec
-        if not isinstance(self.spec, str) or "." not in self.spec or named_field(fields, self.spec) is not None:
+        if not isinstance(self.spec, str):
+            return None if self.spec is None or not isinstance(self.spec, Mapping) else self.spec
+        if "." not in self.spec or named_field(fields, self.spec) is not None:
             return None
         return {"length": self.spec} if "json." in self.spec or split_path(fields, self.spec) else None
 
@@ -208,26 +208,38 @@ class Measure:
     def _at_paths(self, fields: Mapping[Any, Any], paths: Mapping[str, str]) -> Shape:
         parsed: dict[str, Any] = {}
         values = {axis: value_at(fields, path, parsed) for axis, path in paths.items()}
-        if isinstance(self.spec, str):
-            if getattr(values["length"], "ndim", 0):
-                return ARRAY.size(self.spec, values["length"], self.wanted)
-            files = [name for name in parsed if extension(name) in ARRAY.endings and values["length"] is None]
-            if inside := [path for name in files for path, _ in arrays_in(name, parsed[name])]:
-                raise Problem(f"has no array {self.spec!r}, only {inside}; correct size=")
-        if self.measures == "picture" and "height" not in paths:
-            raise Problem('needs two paths for its size; pass size={"height": "json.h", "width": "json.w"}')
-        values = {axis: _plain(value, axis) for axis, value in values.items()}
         path = paths.get("length", "").partition(".")[2]
-        if not all(map(_usable, values.values())):
-            try:
-                return self._in_place_of(fields, path)
-            except Problem as problem:
-                with contextlib.suppress(ValueError):  # with no media to ask, digits in a string will do
-                    values = {axis: json.loads(v) if isinstance(v, str) else v for axis, v in values.items()}
-                if not all(map(_usable, values.values())):
-                    raise Problem(f"has no size at {', '.join(paths.values())}, and {problem.text}") from None
-        size = _as_size(values)
-        return size._replace(length=float(size.length)) if _SECONDS.search(path) else size
+        if not (self._paths_suffice and all(type(v) in (int, float) and 0 < v < math.inf for v in values.values())):
+            if (size := self._array_at(values, parsed)) is not None:
+                return size
+            if not self._paths_suffice:
+                raise Problem('needs two paths for its size; pass size={"height": "json.h", "width": "json.w"}')
+            values = {axis: _plain(value, axis) for axis, value in values.items()}
+            if not all(map(_usable, values.values())):
+                try:
+                    return self._in_place_of(fields, path)
+                except Problem as problem:
+                    with contextlib.suppress(ValueError, RecursionError):  # with no media, digits in a string will do
+                        values = {axis: json.loads(v) if isinstance(v, str) else v for axis, v in values.items()}
+                    if not all(map(_usable, values.values())):
+                        raise Problem(f"has no size at {', '.join(paths.values())}, and {problem.text}") from None
+        height, width, length = values.get("height", 1), values.get("width", 1), values.get("length", 1)
+        return Shape(round(height), round(width), float(length) if _SECONDS.search(path) else length)
+
+    @property
+    def _paths_suffice(self) -> bool:
+        return self.measures != "picture" or not isinstance(self.spec, str)
+
+    def _array_at(self, values: Mapping[str, Any], parsed: Mapping[str, Any]) -> Shape | None:
+        """The size of the array at which a lone path ends, if it does."""
+        if not isinstance(self.spec, str):
+            return None
+        if getattr(values["length"], "ndim", 0):
+            return ARRAY.size(self.spec, values["length"], self.wanted)
+        files = [name for name in parsed if extension(name) in ARRAY.endings and values["length"] is None]
+        if inside := [path for name in files for path, _ in arrays_in(name, parsed[name])]:
+            raise Problem(f"has no array {self.spec!r}, only {inside}; correct size=")
+        return None
 
     def _in_place_of(self, fields: Mapping[Any, Any], path: str) -> Shape:
         """The media's own size, in the unit that a JSON path names."""
@@ -240,7 +252,8 @@ class Measure:
         return size
 
     def _checked(self, size: Shape) -> Shape:
-        if not all(0 < value < math.inf for value in size) or max(size.hw) >= 2**31:
+        height, width, length = size
+        if not (0 < height < 2**31 and 0 < width < 2**31 and 0 < length < math.inf):
             raise Problem(f"has the size {tuple(size)}, in which a value is not above zero; remove it")
         return size
 
@@ -261,6 +274,8 @@ def _plain(value: Any, axis: str) -> Any:
 
 def _lacks_length(given: Any, size: Shape) -> bool:
     """A pair, or `Shape(n)`, whose n is a height. A picture of one frame has a width too."""
+    if size.length != 1:
+        return False
     if isinstance(given, Mapping):
         return "length" not in given
     if isinstance(given, Shape):
@@ -274,6 +289,8 @@ def _usable(value: Any) -> bool:
 
 def _as_size(value: Any) -> Shape:
     """A Shape of Python numbers, from a Shape, a mapping, a (height, width) pair or a length."""
+    if type(value) is int:
+        return Shape(1, 1, value)
     if isinstance(value, Mapping):
         value = Shape(**value)
     value = value.tolist() if hasattr(value, "tolist") else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -15,9 +16,16 @@ from .kind import extension
 
 def split_path(fields: Mapping[Any, Any], path: str) -> tuple[str, list[str]] | None:
     """The field in which a path begins, and the steps inside it."""
+    for cut in _cuts(path):
+        if cut[0] in fields:
+            return cut
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _cuts(path: str) -> list[tuple[str, list[str]]]:
     parts = path.split(".")
-    cuts = range(len(parts), 0, -1)
-    return next(((name, parts[cut:]) for cut in cuts if (name := ".".join(parts[:cut])) in fields), None)
+    return [(".".join(parts[:cut]), parts[cut:]) for cut in range(len(parts), 0, -1)]
 
 
 def json_value(fields: Mapping[Any, Any], path: str, parsed: dict[str, Any]) -> Any:
@@ -38,10 +46,10 @@ def _value(fields: Mapping[Any, Any], path: str, parsed: dict[str, Any], read: C
         parsed[name] = read(name, fields[name])
     value = parsed[name]
     for step in steps:
-        if isinstance(value, (list, tuple)) and step.isdecimal() and int(step) < len(value):
-            value = value[int(step)]
-        elif isinstance(value, (dict, Mapping)):
+        if isinstance(value, (dict, Mapping)):
             value = value[step] if step in value else _at_one_resolution(value, step, path)
+        elif isinstance(value, (list, tuple)) and step.isdecimal() and int(step) < len(value):
+            value = value[int(step)]
         else:
             return None
     return value
@@ -49,8 +57,8 @@ def _value(fields: Mapping[Any, Any], path: str, parsed: dict[str, Any], read: C
 
 def _at_one_resolution(arrays: Mapping[Any, Any], name: str, path: str) -> Any:
     """kohya's sd-scripts saves "latents" as "latents_64x48", and adds to the file for each resolution."""
-    pattern = re.compile(re.escape(name) + r"_\d+x\d+")
-    found = [key for key, value in arrays.items() if hasattr(value, "shape") and pattern.fullmatch(str(key))]
+    keys = [key for key, value in arrays.items() if hasattr(value, "shape")]
+    found = [key for key in keys if re.fullmatch(re.escape(name) + r"_\d+x\d+", str(key))]
     if len(found) > 1:
         raise Problem(f"has {path!r} at several resolutions, {found}; cache one resolution, or name one in size=")
     return arrays[found[0]] if found else None

@@ -18,7 +18,7 @@ from . import picture_size, shape_of
 from .npy import is_npy, npy_tensor
 from .stored import Stored
 
-_ARRAYS = (np.ndarray, torch.Tensor, Stored)
+_ARRAYS = (Stored, np.ndarray, torch.Tensor)
 _DEEPEST_SEARCHED = 3
 
 
@@ -33,6 +33,8 @@ class Arrays(Kind):
         return isinstance(value, _ARRAYS) and value.ndim > 0
 
     def size(self, name: Any, value: Any, wanted: Wanted) -> Shape:
+        if wanted.measures != "picture" and wanted.axes is None and isinstance(value, _ARRAYS) and value.ndim:
+            return Shape(1, 1, value.shape[0])
         if isinstance(value, (bytes, Span)) and self.magic.match(value[:16]) and shape_of(value) is None:
             value = json.loads(value[:])
         if wanted.axes is not None:
