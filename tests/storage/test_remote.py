@@ -1,6 +1,8 @@
+import contextlib
 import gzip
 import itertools
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,10 +17,12 @@ from tests.helpers import (
     real_keys,
     streamed,
     summary,
+    tar_bytes,
     write_samples,
 )
 from tests.servers import http_server, served
-from wds_stages.execution.planned import fetches, spool
+from wds_stages.execution.planned import fetches
+from wds_stages.plans.position import Position
 from wds_stages.storage.remote import file as remote_file
 from wds_stages.storage.shard import Shard
 
@@ -97,7 +101,7 @@ def test_ranks_and_workers_fetch_little_more_than_the_data_in_few_requests(padde
             shards = ws.IndexedShards(served(server, padded), rank=rank, world_size=2)
             seen += real_keys(ws.WebLoader(shards.compose(stage), num_workers=3))
     assert sorted(seen) == all_keys(2000)
-    assert sum(server.sent) < 1.3 * sum(map(os.path.getsize, padded))
+    assert sum(server.sent) < 1.1 * sum(map(os.path.getsize, padded))
     assert len(server.sent) < 2000 / 20
 
 
@@ -114,15 +118,46 @@ def test_a_resumed_epoch_does_not_fetch_what_it_skips(padded, tmp_path):
     assert sum(server.sent) < 400_000
 
 
-def test_fetched_ranges_wait_on_disk_within_a_bound(padded, tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "_READ_AHEAD", 500_000)
-    monkeypatch.setattr(fetches, "_SPAN", 2_000_000)
-    with http_server(tmp_path) as server:
-        shards = ws.IndexedShards(served(server, padded))
-        held, dataset = [], shards.compose(ws.bucket_batched(image_stage().rule.buckets, batch_size=8))
-        for _ in dataset:
-            held.append(sum(path.stat().st_size for path in dataset.shares.scratch.folder().rglob("range-*")))
-    assert 0 < max(held) < sum(map(os.path.getsize, padded)) / 2
+@pytest.mark.parametrize("workers", [0, 2])
+def test_fetched_ranges_wait_on_disk_within_a_bound_and_go_at_the_end(tmp_path, server, monkeypatch, workers):
+    def held():
+        sizes = [0]
+        for folder, _, names in os.walk(tmp_path / "temporary"):
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    sizes.append(os.path.getsize(f"{folder}/{name}") * ("range-" in name))
+        return sum(sizes)
+
+    urls = write_samples(tmp_path, [{"bin": bytes(50_000)}] * 120, 2)
+    len(ws.IndexedShards(urls))
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    monkeypatch.setattr(fetches, "WAVE_BYTES", 150_000)
+    monkeypatch.setattr(fetches, "HORIZON_BYTES", 500_000)
+    loader = ws.WebLoader(ws.IndexedShards(served(server, urls)).compose(ws.batched(2)), num_workers=workers)
+    assert 100_000 < max(held() for _ in loader) < 2_000_000
+    assert held() == 0
+
+
+def test_the_cost_that_is_reported_is_what_is_fetched(padded, server):
+    dataset = ws.IndexedShards(served(server, padded), rank=1, world_size=4).compose(image_stage(8))
+    assert len(dataset) > 0
+    server.sent.clear()
+    count = len(real_keys(dataset))
+    cost = fetches.read_cost(dataset.prepare(Position(0)).share, dataset.source.shards)
+    assert cost.samples_per_request == pytest.approx(count / len(server.sent), rel=0.05)
+    assert sum(server.sent) / (count / 2000 * sum(map(os.path.getsize, padded))) == pytest.approx(
+        cost.bytes_per_byte, abs=0.03
+    )
+
+
+def test_a_shard_whose_fields_lie_apart_is_fetched_once(tmp_path, server):
+    members = [(f"{row:04d}.{field}", bytes(3000)) for field in "ab" for row in range(300)]
+    (path := tmp_path / "s.tar").write_bytes(tar_bytes(members))
+    len(ws.IndexedShards(path))
+    samples = list(ws.IndexedShards(served(server, [path])))
+    assert [(sample["a"], sample["b"]) for sample in samples] == [(bytes(3000),) * 2] * 300
+    assert sum(server.sent) < 1.1 * path.stat().st_size
 
 
 @pytest.mark.xdist_group("s3")

@@ -16,10 +16,11 @@ from zlib import crc32
 import numpy as np
 
 from ..core.shape import Array
+from ..plans.order import ranges
 from ..storage import arrayfile
 from ..storage.files import digest
 from ..storage.names import is_note, may_belong, split_name
-from ..storage.tar import DamageError, Member, follow, walk
+from ..storage.tar import BLOCK, DamageError, Member, follow, walk
 
 VERSION = 1
 # A member of up to this size is summed whole. Of a larger one, the ends are, which lie beside the headers.
@@ -64,6 +65,21 @@ class ShardIndex:
         start, stop = self.arrays["bounds"][position : position + 2].tolist()
         fields, *rest = (self.arrays[name][start:stop].tolist() for name in _MEMBER_ARRAYS)
         return list(zip([self.meta["fields"][field] for field in fields], *rest))
+
+    def extents(self, positions: Array) -> tuple[Array, Array]:
+        """For each of these samples, where its first member's header starts and its last member ends."""
+        bounds = self.arrays["bounds"]
+        counts = bounds[positions + 1] - bounds[positions]
+        members, firsts = ranges(bounds[positions], counts), np.cumsum(counts) - counts
+        offsets = self.arrays["offsets"][members]
+        stops = np.maximum.reduceat(offsets + self.arrays["sizes"][members], firsts)
+        return np.minimum.reduceat(offsets, firsts) - BLOCK, stops
+
+    @property
+    def scattered(self) -> bool:
+        """Whether many samples have fields that lie far apart, so that a range for each would overlap the others."""
+        starts, stops = self.extents(np.arange(len(self)))
+        return bool((stops - starts).sum() > 1.05 * self.meta["tar_bytes"])
 
     def save(self, path: Path) -> None:
         arrayfile.save(path, {**self.meta, "version": VERSION}, self.arrays)

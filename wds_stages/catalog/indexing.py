@@ -42,7 +42,7 @@ class Entry(NamedTuple):
     stamp: dict[str, Any]
     content: str
     plain: bool  # not compressed
-    by_ranges: bool  # plain, and on a server that sends parts of it
+    by_ranges: bool  # plain, with each sample in one piece, and on a server that sends parts of it
     fingerprint: str = ""  # of the samples' bytes alone; "" if the index has no checksums
     fields: tuple[str, ...] = ()
     options: Mapping[str, Any] = {}  # for fsspec
@@ -99,7 +99,7 @@ def _visit(
         return None
     path, index = found
     plain = index.meta["plain"]
-    by_ranges = plain and shard.has_ranges
+    by_ranges = plain and shard.has_ranges and not index.scattered
     entry = Entry(
         url, len(index), path, index.meta["stamp"], index.meta["content"], plain, by_ranges, index.fingerprint
     )._replace(fields=tuple(index.meta["fields"]), options=store.options)

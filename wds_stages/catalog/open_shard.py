@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from ..core.errors import OutageError, ShardError
 from ..core.span import read_at
@@ -21,33 +23,40 @@ from .indexing import Entry
 _ONE_READ = 1 << 30  # os.pread stops at 2 GiB
 
 
+def load_index(entry: Entry) -> ShardIndex:
+    """The index that this entry was made from."""
+    shard = Shard(entry.url, entry.options)
+    try:
+        index = ShardIndex(*renewing(shard.name, lambda: arrayfile.load(entry.index_path, verify=False)))
+    except OutageError:
+        raise
+    except (OSError, ValueError) as error:
+        raise ShardError(f"the index of shard {shard.name} is gone ({error}); start the run again") from None
+    # Another run may have indexed the same bytes again, at another time.
+    again = bool(entry.fingerprint) and index.fingerprint == entry.fingerprint
+    if index.meta["stamp"] != entry.stamp and not (again and alike(index.meta["stamp"], entry.stamp)):
+        raise shard.changed()
+    return index
+
+
 class OpenShard:
     """A local file that still has the time it was indexed with is trusted. Any other bytes are checked, member by
     member, against the index's marks and sums."""
 
-    def __init__(self, entry: Entry, options: Mapping[str, Any]) -> None:
-        self.entry, self.shard = entry, Shard(entry.url, options, entry.stamp["version"])
+    def __init__(self, entry: Entry) -> None:
+        self.entry, self.shard = entry, Shard(entry.url, entry.options, entry.stamp["version"])
+        self.index = index = load_index(entry)
         self._file: BinaryIO | None = None
         self._in_place = entry.plain and self.shard.path is not None
-        self._refuted = False
-        self._version, self._trusted = entry.stamp["version"], self._in_place
-        try:
-            loaded = renewing(self.shard.name, lambda: arrayfile.load(entry.index_path, verify=False))
-        except OutageError:
-            raise
-        except (OSError, ValueError) as error:
-            raise ShardError(f"the index of shard {self.shard.name} is gone ({error}); start the run again") from None
-        self.index = index = ShardIndex(*loaded)
-        # Another run may have indexed the same bytes again, at another time.
-        again = bool(entry.fingerprint) and index.fingerprint == entry.fingerprint
-        if index.meta["stamp"] != entry.stamp and not (again and alike(index.meta["stamp"], entry.stamp)):
-            raise self.shard.changed()
+        self._version, self._trusted, self._refuted = entry.stamp["version"], self._in_place, False
         # Indexing a memoryview is several times quicker than indexing an array.
         self._views = [index.arrays[n].data for n in ("keys", "key_bounds", "bounds", "fields", "offsets", "sizes")]
         self._marks, self._sums = index.arrays["marks"].data, getattr(index.arrays.get("sums"), "data", None)
 
     def read(self, positions: Sequence[int]) -> Sequence[dict[str, Any] | ShardError]:
-        """Each sample, or why it cannot be read, from the shard's local file or local copy."""
+        """Each sample, or why it cannot be read."""
+        if self.entry.by_ranges:
+            return [self._fetch(position) for position in positions]
 
         def attempt() -> list[dict[str, Any] | ShardError]:
             read = read_at if self.index.meta["tar_bytes"] > _ONE_READ else os.pread
@@ -55,11 +64,10 @@ class OpenShard:
 
         return renewing(self.shard.name, attempt, self.close)
 
-    def fetch(self, position: int) -> dict[str, Any] | ShardError:
+    def _fetch(self, position: int) -> dict[str, Any] | ShardError:
         """One sample, straight from the server."""
         assert self.shard.remote is not None
-        members = self.index.members(position)
-        start, stop = min(m[1] for m in members) - BLOCK, max(m[1] + m[2] for m in members)
+        start, stop = (int(side[0]) for side in self.index.extents(np.array([position])))
         data = self.shard.remote.read(start, stop)
         return self.samples([position], lambda size, offset: data[offset : offset + size], start)[0]
 

@@ -29,29 +29,38 @@ class Reader:
         self.shards, self._starts = shards, shards.starts
         self._open: OrderedDict[int, OpenShard] = OrderedDict()
         self._most_open = _most_open()
+        self.remote = False  # whether any shard met so far is read by ranges
+        self._local: set[int] = set()
 
     def locate(self, samples: Array) -> tuple[Array, Array]:
         """The shard of each sample, and its position there."""
         shards = self._starts.searchsorted(samples, "right") - 1
         return shards, samples - self._starts[shards]
 
+    def reaches_server(self, shards: Sequence[int]) -> bool:
+        """Whether any of these shards, or of those asked about before, is read by ranges."""
+        if not (self.remote or self._local.issuperset(shards)):
+            self.remote = any((entry := self.shards.readable(shard)) and entry.by_ranges for shard in shards)
+            self._local.update(shards)
+        return self.remote
+
     def shard(self, number: int) -> OpenShard:
         if number not in self._open:
             if len(self._open) == self._most_open:
                 self._open.popitem(last=False)[1].close()
-            self._open[number] = OpenShard(entry := self.shards.entry(number), entry.options)
+            self._open[number] = OpenShard(self.shards.entry(number))
         self._open.move_to_end(number)
         return self._open[number]
 
     def key_and_url(self, sample: int) -> tuple[str, str]:
         shard, position = map(int, self.locate(np.array(sample)))
-        return self.shard(shard).index.key(position), self.shards.entry(shard).url
+        return self.shard(shard).index.key(position), self.shard(shard).shard.name
 
     def name(self, sample: int) -> str:
         return sample_name(*self.key_and_url(sample))
 
     def read(self, shards: Sequence[int], positions: Sequence[int]) -> list[dict[str, Any] | ShardError]:
-        """Each sample, or why it cannot be read, from local files and local copies."""
+        """Each sample, or why it cannot be read. One on a server costs a request of its own."""
         result: list[Any] = [None] * len(shards)
         places: dict[int, list[int]] = {}
         for at, shard in enumerate(shards):
@@ -68,14 +77,7 @@ class Reader:
         return result
 
     def read_one(self, shard: int, position: int) -> dict[str, Any] | ShardError:
-        """The same for one sample, which is fetched alone if its shard is read by ranges."""
-        try:
-            opened = self.shard(shard)
-            return opened.fetch(position) if opened.entry.by_ranges else opened.read([position])[0]
-        except OutageError:
-            raise
-        except ShardError as error:
-            return error
+        return self.read([shard], [position])[0]
 
     def close(self) -> None:
         while self._open:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.errors import OutageError, ShardError
 from ..core.shape import Array
 from ..storage.files import digest
 from .columns import Column
@@ -45,7 +46,19 @@ class ShardList(ABC):
 
     @abstractmethod
     def entry(self, number: int) -> Entry:
-        """One shard, indexed and checked. Raises ShardError if it is missing or has changed."""
+        """One shard, indexed and checked. Raises ShardError if it is missing or has changed.
+
+        Several threads may ask at once.
+        """
+
+    def readable(self, number: int) -> Entry | None:
+        """The same, or None for a shard whose fault is left for its reader to report, sample by sample."""
+        try:
+            return self.entry(number)
+        except OutageError:
+            raise
+        except ShardError:
+            return None
 
     @abstractmethod
     def columns(self, numbers: Array, columns: Sequence[Column]) -> list[Any]:

@@ -1,78 +1,187 @@
-"""Turns a rank's samples on remote shards into few, long byte ranges."""
+"""Turns a rank's samples on remote shards into few, long byte ranges, a wave at a time.
+
+A wave is the next run of samples in reading order. Only its shards' indexes are opened. Each shard is divided into
+cells, and a cell that holds one of the wave's samples is fetched with all else in it that the rank needs soon. The
+first waves are short and their cells small, so that the first batch comes quickly.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...catalog.reader import Reader
+from ...catalog.indexing import Entry
+from ...catalog.open_shard import load_index
+from ...catalog.shard_list import ShardList
+from ...core.errors import OutageError, ShardError
 from ...core.shape import Array
 from ...plans.share import Share
-from ...storage.tar import BLOCK
 
-_LONGEST = 32 << 20
-# Neighbours are fetched together if they are needed within this many bytes of reading, which bounds how
-# long a range waits on disk.
-_SPAN = 2 << 30
-# Each gap that is fetched saves a request. The narrowest are, up to this share of the bytes needed; one as
-# small as a few headers always is.
-_WASTE = 0.27
-_FREE_GAP, _WIDEST_GAP = 8 << 10, 2 << 20
+# A sample is fetched at most a few waves and one horizon before its use, which bounds what waits on disk.
+WAVE_BYTES, HORIZON_BYTES = 128 << 20, 1 << 30
+_WAVE_SAMPLES, _HORIZON_SAMPLES = 1 << 14, 1 << 17
+_FIRST_SAMPLES, _GROWTH = 16, 4
+_CELLS = (8 << 20, 2 << 20, 512 << 10, 128 << 10, 1)
+_FIRST_EARLY = 16 << 20  # bytes that the first wave may fetch before they are needed
+# Each gap that is fetched saves a request. The narrowest are, up to this share of the bytes used.
+_WASTE = 0.06
+_HEADERS = 8 << 10  # the most that lies between neighbours and still counts as theirs
+# A wave of very many, very short ranges would be slow beyond use, so there more is wasted.
+_MANY_RANGES, _SHORT_RANGE = 256, 16 << 10
 
-
-@dataclass
-class Fetches:
-    """The ranges are in the order they are first needed."""
-
-    range_of: Array  # for each sample of the share; -1 if it is read from a local file
-    ranges: Array  # rows of: shard, start, stop, first batch that needs it, last batch
-    read_before: Array  # for each batch, the bytes of the samples before it
+Mapper: TypeAlias = Callable[[Callable[[int], Entry | None], list[int]], Iterable[Entry | None]]
 
 
-def plan_fetches(share: Share, reader: Reader) -> Fetches | None:
-    shards, positions = reader.locate(share.indices)
-    by_ranges, touched = np.zeros(len(reader.shards.counts), bool), np.flatnonzero(np.bincount(shards))
-    by_ranges[touched] = [reader.shards.entry(shard).by_ranges for shard in touched.tolist()]
-    remote = np.flatnonzero(by_ranges[shards])
-    if not remote.size:
-        return None
-    starts, stops = np.zeros((2, len(shards)), np.int64)
-    remote = remote[np.argsort(shards[remote], kind="stable")]
-    for items in np.split(remote, np.flatnonzero(np.diff(shards[remote])) + 1):
-        arrays = reader.shard(int(shards[items[0]])).index.arrays
-        offsets, firsts = arrays["offsets"], arrays["bounds"][:-1]
-        starts[items] = np.minimum.reduceat(offsets, firsts)[positions[items]] - BLOCK
-        stops[items] = np.maximum.reduceat(offsets + arrays["sizes"], firsts)[positions[items]]
-    # Where a sample's fields lie far apart, its range is long, but its neighbours share it.
-    sizes = np.minimum(stops - starts, _LONGEST)
-    when = np.concatenate([[0], np.cumsum(sizes)])
+class Range(NamedTuple):
+    shard: int
+    start: int
+    stop: int
+    last: int  # the last place of the share that needs it
 
-    # Within each block of a shard, the samples needed at about one time form a visit.
-    block = np.zeros(len(shards), np.int64)
-    block[remote] = np.unique((shards[remote] << 32) + starts[remote] // _LONGEST, return_inverse=True)[1]
-    usual = np.bincount(block[remote], when[remote]) / np.bincount(block[remote])
-    visit = np.rint((when[:-1] - usual[block]) / _SPAN).astype(np.int64)
-    items = remote[np.lexsort((starts[remote], visit[remote], block[remote]))]
-    gaps = starts[items[1:]] - stops[items[:-1]]
-    gaps[gaps <= _FREE_GAP] = 0
-    apart = (np.diff(block[items]) != 0) | (np.diff(visit[items]) != 0) | (gaps > _WIDEST_GAP)
-    narrowest = np.flatnonzero(~apart)[np.argsort(gaps[~apart], kind="stable")]
-    apart[narrowest] = np.cumsum(gaps[narrowest]) > _WASTE * when[-1]
-    heads = np.flatnonzero(np.concatenate([[True], apart]))
 
-    batches = share.bounds.searchsorted(items, "right") - 1
-    ranges = np.stack(
-        [
-            shards[items[heads]],
-            starts[items[heads]],
-            np.maximum.reduceat(stops[items], heads),
-            np.minimum.reduceat(batches, heads),
-            np.maximum.reduceat(batches, heads),
-        ],
-        axis=1,
-    )
-    order = np.argsort(ranges[:, 3], kind="stable")
-    range_of = np.full(len(shards), -1, np.int64)
-    range_of[items] = np.argsort(order).repeat(np.diff(heads, append=len(items)))
-    return Fetches(range_of, ranges[order], when[share.bounds])
+class Wave(NamedTuple):
+    """What to fetch so that all places of the share before `stop` can be read. `ranges` are in order of need."""
+
+    stop: int
+    ranges: list[Range]
+    places: Array  # those that the ranges hold, also later ones
+    range_of: Array  # for each of them
+
+
+class _Samples(NamedTuple):
+    """Samples, each with its place in the share and its bytes in its shard."""
+
+    places: Array
+    numbers: Array
+    shards: Array
+    starts: Array
+    stops: Array
+
+    def at(self, rows: Array) -> _Samples:
+        return _Samples(*(column[rows] for column in self))
+
+
+class Waves:
+    """Every worker of a rank makes the same waves, so they agree on the ranges without talking."""
+
+    def __init__(self, share: Share, shards: ShardList, workers: int = 1, *, remote_only: bool = True) -> None:
+        self._numbers, self._shards, self._remote_only = share.indices, shards, remote_only
+        self._taken = np.zeros(len(share.indices), bool)
+        self._count = max(_FIRST_SAMPLES, int(share.bounds[min(workers, len(share))]))
+        self._early = _FIRST_EARLY
+        self.stop = self.fetched = self.wasted = 0
+
+    @property
+    def ended(self) -> bool:
+        return self.stop == len(self._numbers)
+
+    def next(self, mapper: Mapper = map) -> Wave:
+        """`mapper` may open the shards in parallel. After an error, the same wave can be asked for again."""
+        places = np.arange(self.stop, min(len(self._numbers), self.stop + min(self._count, _WAVE_SAMPLES)))
+        touched = np.unique(self._shard_of(places)).tolist()
+        entries = {shard: entry for shard, entry in zip(touched, mapper(self._entry, touched)) if entry}
+        later = places[-1] + 1 + np.flatnonzero(~self._taken[places[-1] + 1 :][:_HORIZON_SAMPLES])
+        samples = self._located(np.concatenate([places, later]), entries)
+
+        # The wave ends early if its samples are large, and so does the horizon.
+        before = np.cumsum(samples.stops - samples.starts) - (samples.stops - samples.starts)
+        past = samples.places[before >= WAVE_BYTES]
+        stop = int(min([places[-1] + 1, *past[:1]]))
+        used = int((samples.stops - samples.starts)[samples.places < stop].sum())
+        usual = max(1, used // (stop - self.stop))
+        near = (before < WAVE_BYTES + HORIZON_BYTES) & (samples.places < stop + HORIZON_BYTES // usual)
+        samples = samples.at(np.flatnonzero(near & ~self._taken[samples.places]))
+        samples = samples.at(np.lexsort((samples.starts, samples.shards)))
+
+        wave = self._joined(*_in_cells(samples, stop, self._early), stop)
+        self._taken[wave.places] = True
+        self._count = max(1, min(_GROWTH * (stop - self.stop), WAVE_BYTES // usual))
+        self._early, self.stop = min(HORIZON_BYTES, _GROWTH * self._early), stop
+        return wave
+
+    def _shard_of(self, places: Array) -> Array:
+        return self._shards.starts.searchsorted(self._numbers[places], "right") - 1
+
+    def _entry(self, shard: int) -> Entry | None:
+        entry = self._shards.readable(shard)
+        return entry if entry and (entry.by_ranges or not self._remote_only) else None
+
+    def _located(self, places: Array, entries: dict[int, Entry]) -> _Samples:
+        """Those of the places that lie in these shards."""
+        numbers, shards = self._numbers[places], self._shard_of(places)
+        starts, stops = np.zeros((2, len(places)), np.int64)
+        for shard, rows in _by_shard(shards, list(entries)):
+            try:
+                index = load_index(entries[shard])
+            except OutageError:
+                raise
+            except ShardError:
+                continue
+            starts[rows], stops[rows] = index.extents(numbers[rows] - self._shards.starts[shard])
+        return _Samples(places, numbers, shards, starts, stops).at(np.flatnonzero(stops))
+
+    def _joined(self, samples: _Samples, cells: Array, stop: int) -> Wave:
+        """Makes one range of each cell's samples, and cuts it at the gaps that are too wide to fetch."""
+        if not len(cells):
+            return Wave(stop, [], cells, cells)
+        sizes = samples.stops - samples.starts
+        gaps = np.maximum(0, samples.starts[1:] - samples.stops[:-1])
+        gaps[(np.diff(samples.numbers) == 1) & (gaps <= _HEADERS)] = 0
+        apart = np.diff(cells) != 0
+        narrowest = np.flatnonzero(~apart)[np.argsort(gaps[~apart], kind="stable")]
+        waste, left = np.cumsum(gaps[narrowest]), len(cells) - np.arange(len(narrowest))  # ranges before each join
+        used = int(sizes[np.diff(samples.numbers, prepend=-1) != 0].sum())  # copies of a sample are fetched once
+        allowed = max(0, _WASTE * (self.fetched - self.wasted + used) - self.wasted)
+        too_short = (left > _MANY_RANGES) & (used + waste < _SHORT_RANGE * left)
+        apart[narrowest] = (waste > allowed) & ~too_short
+
+        heads = np.flatnonzero(np.concatenate([[True], apart]))
+        starts, stops = samples.starts[heads], np.maximum.reduceat(samples.stops, heads)
+        order = np.argsort(np.minimum.reduceat(samples.places, heads))
+        columns = samples.shards[heads], starts, stops, np.maximum.reduceat(samples.places, heads)
+        self.fetched += int((stops - starts).sum())
+        self.wasted += int(gaps[~apart].sum())
+        ranges = list(map(Range, *(column[order].tolist() for column in columns)))
+        return Wave(stop, ranges, samples.places, np.argsort(order).repeat(np.diff(heads, append=len(cells))))
+
+
+def _by_shard(shards: Array, wanted: list[int]) -> Iterator[tuple[int, Array]]:
+    rows = np.flatnonzero(np.isin(shards, wanted))
+    rows = rows[np.argsort(shards[rows], kind="stable")]
+    for own in np.split(rows, np.flatnonzero(np.diff(shards[rows])) + 1) if len(rows) else ():
+        yield int(shards[own[0]]), own
+
+
+def _in_cells(samples: _Samples, stop: int, early: int) -> tuple[_Samples, Array]:
+    """The samples that share a cell with one that is needed before `stop`, and the number of each one's cell.
+
+    The cells are the largest that fetch no more than `early` bytes before their time. `samples` are in stored order.
+    """
+    due, sizes = samples.places < stop, samples.stops - samples.starts
+    for size in _CELLS:
+        cells = np.cumsum(
+            (np.diff(samples.shards, prepend=-1) != 0) | (np.diff(samples.starts // size, prepend=-1) != 0)
+        )
+        taken = np.bincount(cells, due)[cells] > 0
+        if sizes[taken & ~due].sum() <= early:
+            break
+    return samples.at(np.flatnonzero(taken)), cells[taken]
+
+
+class ReadCost(NamedTuple):
+    bytes_per_byte: float  # read, for each byte used
+    samples_per_request: float
+
+
+def read_cost(share: Share, shards: ShardList, most_samples: int = 50_000) -> ReadCost:
+    """What reading a share from a server would cost, wherever its shards are. A long one is judged by its start.
+
+    A sample's tar headers count as used. Indexes do not count at all.
+    """
+    waves, samples, requests = Waves(share, shards, remote_only=False), 0, 0
+    while not waves.ended and waves.stop < most_samples:
+        wave = waves.next()
+        samples, requests = samples + len(wave.places), requests + len(wave.ranges)
+    return ReadCost(waves.fetched / max(1, waves.fetched - waves.wasted), samples / max(1, requests))

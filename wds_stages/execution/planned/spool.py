@@ -5,89 +5,191 @@ from __future__ import annotations
 import contextlib
 import heapq
 import os
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...catalog.reader import Reader
 from ...core.errors import OutageError, ShardError
+from ...core.shape import Array
 from ...core.span import read_at
-from ...storage.files import locked, written_whole
+from ...plans.share import Share
+from ...storage.files import locked, naming, written_whole
 from ...storage.remote import CONNECTIONS, RemoteFile
 from ...storage.threads import Background
-from .fetches import Fetches
+from .fetches import Range, Waves
 
-_READ_AHEAD = 512 << 20
+_WAVES_AHEAD = 2
+_FINISHED = 1 << 62
 
 
 class Spool:
     """Every worker needs some samples of every range, so each range is fetched by one and read by all.
 
     A worker fetches ahead, and later removes, every `workers`-th range. One that finds a range missing
-    fetches it itself, so no worker ever depends on another.
+    fetches it itself, so no worker ever depends on another, and no failure outlasts its cause.
     """
 
-    def __init__(self, fetches: Fetches, folder: Path, reader: Reader, worker: int, workers: int) -> None:
-        self._fetches, self._folder, self._reader = fetches, folder, reader
-        self._next, self._workers = worker, workers
-        self._pool = Background(max(2, CONNECTIONS // workers))
-        self._held: list[tuple[int, int]] = []
-        self._failed: dict[int, ShardError] = {}
+    def __init__(self, share: Share, folder: Path, reader: Reader, worker: int, workers: int) -> None:
+        self._folder, self._reader, self._worker, self._workers = folder, reader, worker, workers
+        self._waves, self._stops = Waves(share, reader.shards, workers), [0]
+        self._range_of = np.zeros(len(share.indices), np.int32)  # 0 for a sample that is read without the spool
+        self._ranges: dict[int, Range] = {}
+        self._count = 0
+        self._by_last: list[tuple[int, int]] = []
+        self._own: dict[int, Future[None]] = {}
+        self._failed: dict[int, ShardError] = {}  # by shard
+        self._planning, self._lists = threading.Lock(), threading.Lock()
+        self._planner, self._planned = Background(1), _done()
+        self._ahead, self._urgent = Background(max(2, CONNECTIONS // workers)), Background(CONNECTIONS)
+        self._place, self._closed = 0, False
+        self._board = _Board(folder, worker, workers)
 
-    def advance(self, batch: int, done_by_all: int) -> None:
-        """Fetches ahead of `batch`, and removes what no batch after `done_by_all` needs."""
-        ranges, read_before = self._fetches.ranges, self._fetches.read_before
-        while self._next < len(ranges) and read_before[ranges[self._next, 3]] <= read_before[batch] + _READ_AHEAD:
-            self._pool.submit(self._fetch, self._next, wait=False)
-            heapq.heappush(self._held, (int(ranges[self._next, 4]), self._next))
-            self._next += self._workers
-        while self._held and self._held[0][0] <= done_by_all:
-            self._path(heapq.heappop(self._held)[1]).unlink(missing_ok=True)
+    def warm(self) -> None:
+        """Starts on the waves that follow the place last read, and does not wait."""
+        wanted = int(np.searchsorted(self._stops, self._place, "right")) + _WAVES_AHEAD
+        if len(self._stops) <= wanted and not self._waves.ended and self._planned.done():
+            self._planned = self._planner.submit(self._plan, wanted, 0)
 
-    def read(self, number: int, position: int) -> dict[str, Any] | ShardError:
-        """The sample at `position` of its shard, from the range `number`."""
-        shard, start = self._fetches.ranges[number, :2].tolist()
+    def read(self, places: Array, shards: Sequence[int], positions: Sequence[int]) -> list[dict[str, Any] | ShardError]:
+        """The samples at these places of the share, which come after all that were read before."""
+        self._place = int(places[0])
+        if self._stops[-1] <= places[-1]:
+            self._plan(0, int(places[-1]) + 1)
+        self._release(self._board.post(self._place))
+        rows: dict[int, list[int]] = {}
+        for row, number in enumerate(self._range_of[places].tolist()):
+            rows.setdefault(number if number in self._ranges else 0, []).append(row)
+        result: list[Any] = [None] * len(places)
+        for row in rows.pop(0, []):
+            result[row] = self._reader.read_one(shards[row], positions[row])
+        # Whatever is not here yet is fetched at once, all together.
+        coming = {n: self._urgent.submit(self._fetch, self._ranges[n], True) for n in rows if not self._has(n)}
+        for number, own in rows.items():
+            samples = self._samples(self._ranges[number], [positions[row] for row in own], coming.get(number))
+            for row, sample in zip(own, samples):
+                result[row] = sample
+        self.warm()  # only now, so that the first batch has the network to itself
+        return result
+
+    def close(self) -> None:
+        self._closed = True
+        for pool in (self._planner, self._ahead, self._urgent):
+            pool.shutdown()
+        if self._board.leave():
+            for path in self._folder.glob("range-*"):
+                path.unlink(missing_ok=True)
+
+    def _plan(self, waves: int, stop: int) -> None:
+        """Goes on until there are that many waves, and they reach that place."""
+        while not (self._waves.ended or self._closed) and (len(self._stops) <= waves or self._stops[-1] < stop):
+            with self._planning:
+                if self._waves.ended or (len(self._stops) > waves and self._stops[-1] >= stop):
+                    return
+                wave, first = self._waves.next(self._urgent.map), self._count + 1
+                with self._lists:
+                    for self._count, part in enumerate(wave.ranges, first):
+                        self._ranges[self._count] = part
+                        heapq.heappush(self._by_last, (part.last, self._count))
+                        if self._count % self._workers == self._worker and part.last >= self._place:
+                            self._own[self._count] = self._ahead.submit(self._fetch, part, False)
+                self._range_of[wave.places] = first + wave.range_of
+                self._stops.append(wave.stop)
+
+    def _release(self, place: int) -> None:
+        """Removes the ranges that no place from this one on needs."""
+        with self._lists:
+            while self._by_last and self._by_last[0][0] < place:
+                number = heapq.heappop(self._by_last)[1]
+                path = self._path(self._ranges.pop(number))
+                if fetching := self._own.pop(number, None):
+                    fetching.cancel()
+                    fetching.add_done_callback(partial(_remove, path))
+
+    def _samples(self, part: Range, positions: list[int], coming: Future[None] | None) -> Sequence[Any]:
         try:
+            if coming:
+                coming.result()
             while True:
                 with contextlib.suppress(FileNotFoundError):
-                    handle = os.open(self._path(number), os.O_RDONLY)
+                    handle = os.open(self._path(part), os.O_RDONLY)
                     break
-                with contextlib.suppress(FileNotFoundError):  # a worker on a later pass removed the folder
-                    self._fetch(number, wait=True)
+                self._folder.mkdir(exist_ok=True)  # a worker on a later pass may have removed it
+                self._fetch(part, True)
             try:
-                return self._reader.shard(shard).samples([position], partial(read_at, handle), start)[0]
+                return self._reader.shard(part.shard).samples(positions, partial(read_at, handle), part.start)
             finally:
                 os.close(handle)
         except OutageError:
             raise
         except ShardError as error:
-            return error
+            return [error] * len(positions)
 
-    def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        if self._workers == 1:
-            for _, number in self._held:
-                self._path(number).unlink(missing_ok=True)
+    def _has(self, number: int) -> bool:
+        return os.path.exists(self._path(self._ranges[number]))
 
-    def _path(self, number: int) -> Path:
-        return self._folder / f"range-{number}"
+    def _path(self, part: Range) -> str:
+        # Named by its bytes, so that even workers whose waves differ cannot misread each other's.
+        return f"{self._folder}/range-{part.shard}-{part.start}-{part.stop}"
 
-    def _fetch(self, number: int, *, wait: bool) -> None:
-        shard, start, stop = self._fetches.ranges[number, :3].tolist()
-        path = self._path(number)
-        if wait:
-            self._folder.mkdir(parents=True, exist_ok=True)
-        with locked(path, wait=wait) as mine:
-            if number in self._failed:
-                raise self._failed[number]
-            if mine and not path.exists():
-                try:
-                    entry = self._reader.shards.entry(shard)
-                    data = RemoteFile(entry.url, entry.options, entry.stamp["version"]).read(start, stop)
-                except OutageError:
-                    raise
-                except ShardError as error:
-                    self._failed[number] = error
-                    raise
+    def _fetch(self, part: Range, wait: bool) -> None:
+        path = Path(self._path(part))
+        with contextlib.suppress(FileNotFoundError), locked(path, wait=wait) as mine:
+            if part.shard in self._failed:
+                raise self._failed[part.shard]
+            if not mine or path.exists():
+                return
+            entry = self._reader.shards.entry(part.shard)
+            try:
+                data = RemoteFile(entry.url, entry.options, entry.stamp["version"]).read(part.start, part.stop)
+            except OutageError:
+                raise
+            except ShardError as error:  # it is gone or replaced, which asking again would not change
+                self._failed[part.shard] = error
+                raise
+            if not self._closed:
                 with written_whole(path) as file:
                     file.write(data)
+
+
+class _Board:
+    """A small file in which each of a rank's workers posts the place that it has reached, plus one."""
+
+    def __init__(self, folder: Path, worker: int, workers: int) -> None:
+        self._worker, self._workers = worker, workers
+        folder.mkdir(exist_ok=True)
+        self._path = folder / f"places-{workers}"
+        self._handle = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
+        self.post(0)
+
+    def post(self, place: int) -> int:
+        """Gives the place of the slowest worker."""
+        return int(self._exchange(place + 1).min()) - 1
+
+    def leave(self) -> bool:
+        """Gives whether no other worker is reading."""
+        try:
+            return bool(np.isin(self._exchange(_FINISHED), (0, _FINISHED)).all())
+        finally:
+            os.close(self._handle)
+
+    def _exchange(self, value: int) -> Array:
+        with naming(self._path):
+            os.pwrite(self._handle, np.int64(value).tobytes(), 8 * self._worker)
+        return np.frombuffer(os.pread(self._handle, 8 * self._workers, 0).ljust(8 * self._workers, b"\0"), np.int64)
+
+
+def _remove(path: str, _: object) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def _done() -> Future[None]:
+    future: Future[None] = Future()
+    future.set_result(None)
+    return future
