@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import shutil
 import tempfile
@@ -15,6 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Workers of a fork server get their dataset by pickle and inherit nothing, as spawned ones do, but start at once.
+multiprocessing.set_forkserver_preload(["tests.helpers", "wds_stages.api"])
 
 # The tests make and remove thousands of folders, and a disk can take 50 ms over each.
 _MEMORY = "/dev/shm"

@@ -14,7 +14,7 @@ import torch
 
 import wds_stages as ws
 from examples.drawings import drawings
-from tests.helpers import ROOT, finish, free_port, kill, start, torchrun_arguments
+from tests.helpers import ROOT, finish, free_port, kill, start_torchrun, write_samples
 from tests.media.test_media import clip, sound
 from wds_stages.cli.main import main
 from wds_stages.core.limits import DEFAULTS
@@ -58,14 +58,17 @@ def test_the_code_runs(page, data, tmp_path, monkeypatch):
 @pytest.mark.xdist_group("s3")
 def test_the_multi_node_example_is_killed_and_resumes_exactly(s3, data, tmp_path):
     s3.mkdirs("my-bucket", exist_ok=True)
-    for path in (data / "shards").iterdir():
+    photos = sorted(data.glob("photos/*/*.jpg"))[::3]
+    samples = [{"jpg": path.read_bytes(), "cls": b"%d" % len(path.parent.name)} for path in photos]
+    ws.IndexedShards(write_samples(tmp_path / "shards", samples, 2)).sizes()
+    for path in (tmp_path / "shards").iterdir():
         s3.put(str(path), f"my-bucket/shards/{path.name}")
     (tmp_path / "train.py").write_text(blocks(ROOT / "README.md", "python")[1])
 
     def launch(name):
         (tmp_path / name).mkdir(exist_ok=True)
-        port = free_port()
-        return [start(*torchrun_arguments(1, 2, node, port), "../train.py", cwd=tmp_path / name) for node in (0, 1)]
+        place = {"nodes": 2, "port": free_port(), "cwd": tmp_path / name}
+        return [start_torchrun(1, "../train.py", node=node, **place) for node in (0, 1)]
 
     def checkpoint(name):
         return torch.load(tmp_path / name / "checkpoint.pt")

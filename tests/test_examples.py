@@ -6,12 +6,13 @@ from PIL import Image
 from tests.helpers import ROOT, run, shared, torchrun
 
 EXAMPLES = ROOT / "examples"
+pytestmark = pytest.mark.xdist_group("examples")
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
-    assert "480 pictures" in run(EXAMPLES / "write_images.py", cwd=folder)
+    assert "480 pictures" in run(EXAMPLES / "write_images.py", cwd=folder, warm=True)
     return folder
 
 
@@ -22,7 +23,7 @@ def falls(output):
 
 @pytest.mark.parametrize("real", [False, True], ids=["drawings", "photos"])
 def test_demo(tmp_path, real):
-    output = run(EXAMPLES / "demo.py", *[shared("data/photos")] if real else [], cwd=tmp_path)
+    output = run(EXAMPLES / "demo.py", *[shared("data/photos")] if real else [], cwd=tmp_path, warm=True)
     assert "240 pictures, 240 distinct" in output
     assert 0 < float(re.search(r"cropped +([\d.]+)%", output)[1]) < 8
     assert Image.open(tmp_path / "shards/demo.png").height > 500
@@ -33,11 +34,11 @@ def test_demo(tmp_path, real):
     [("tokens", r"; [0-9]\.\d% padding"), ("speech", r"\(\d+, \d+\): \d\.\d% padding"), ("video", r"\(\d, 3, 17, ")],
 )
 def test_writing_and_loading(tmp_path, name, expected):
-    assert re.search(expected, run(EXAMPLES / f"{name}.py", cwd=tmp_path))
+    assert re.search(expected, run(EXAMPLES / f"{name}.py", cwd=tmp_path, warm=True))
 
 
 def test_streamed_training_learns(folder):
-    assert falls(run(EXAMPLES / "train_streamed.py", cwd=folder))
+    assert falls(run(EXAMPLES / "train_streamed.py", cwd=folder, warm=True))
 
 
 @pytest.mark.parametrize("flags", [[], ["--multiscale"]], ids=["buckets", "multiscale"])
@@ -46,6 +47,6 @@ def test_ddp_training_learns(folder, flags):
 
 
 def test_lightning_training_learns(folder):
-    output = run(EXAMPLES / "train_lightning.py", cwd=folder)
+    output = torchrun(2, EXAMPLES / "train_lightning.py", cwd=folder)
     assert falls(output)
     assert output.count("on 60 validation pictures") == 3

@@ -20,7 +20,7 @@ import tempfile
 import traceback
 from pathlib import Path
 
-ALWAYS = ["torch.distributed.run", "tests.helpers", "wds_stages.execution.stage"]
+ALWAYS = ["torch.distributed.run", "tests.helpers", "wds_stages.api"]
 # What to import first, when a program's text holds one of these words.
 WHEN_NAMED = {
     "optim": "torch._dynamo",

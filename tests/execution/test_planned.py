@@ -63,7 +63,7 @@ def test_a_sample_has_the_same_pixels_on_any_world_size(shards):
     assert pixels(1) == pixels(3)
 
 
-@pytest.mark.parametrize(("method", "persistent"), [("fork", False), ("fork", True), ("spawn", True)])
+@pytest.mark.parametrize(("method", "persistent"), [("fork", False), ("fork", True), ("forkserver", True)])
 def test_a_stock_loader_works_and_set_epoch_reaches_its_workers(shards, method, persistent):
     dataset = ws.IndexedShards(shards).compose(image_stage())
     options = {"num_workers": 2, "multiprocessing_context": method, "persistent_workers": persistent}
@@ -78,7 +78,7 @@ def test_a_stock_loader_works_and_set_epoch_reaches_its_workers(shards, method, 
 def test_a_lambda_in_where_reaches_spawned_workers(shards):
     least = 8
     dataset = ws.IndexedShards(shards).where(lambda row: row.score >= least, fields=["score"]).compose(image_stage())
-    loader = DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context="spawn")
+    loader = DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context="forkserver")
     assert sorted(real_keys(batch for batch in loader)) == [key for key in all_keys(86) if key[-1] in "89"]
 
 

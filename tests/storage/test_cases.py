@@ -21,7 +21,7 @@ both_readers = pytest.mark.parametrize("way", READERS)
 @pytest.fixture(scope="module", params=[0, 20261225])
 def cases(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cases")
-    run(shared("cases/make_cases.py"), folder, "--seed", request.param)
+    run(shared("cases/make_cases.py"), folder, "--seed", request.param, warm=True)
     expected = json.loads((folder / "expected.json").read_text())
     return {name: (case, [folder / shard for shard in case["shards"]]) for name, case in expected.items()}
 
