@@ -1,0 +1,58 @@
+"""Two sets of shards that every rule can run on, and what is true of each sample."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tests.helpers import encode, npy, smooth, tar_bytes
+
+SIDES = [(24, 32), (32, 24), (24, 24), (12, 16), (48, 64), (48, 48)]
+LATENTS = [(2, 4, 6), (2, 6, 4), (2, 5, 5)]
+LONGEST = 40
+
+
+class Row(NamedTuple):
+    """A sample has `jpg`, `input_ids.npy` of `length` tokens, `latent.npy`, `cls` and `json` (score, lang)."""
+
+    key: str
+    part: str
+    height: int
+    width: int
+    length: int
+    score: int
+    lang: str
+
+
+@dataclass
+class Data:
+    """`a` and `b` are lists of shards, and `b` has half the samples. `folder` is for manifests and tables."""
+
+    folder: Path
+    a: list
+    b: list
+    rows: list
+
+
+def write_data(folder, count, shards):
+    rng, rows, urls = np.random.default_rng(0), [], {}
+    pictures = [encode(smooth(*sides)) for sides in SIDES]
+    for part, samples in (("a", count), ("b", count // 2)):
+        for shard, numbers in enumerate(np.array_split(np.arange(samples), shards)):
+            members = []
+            for number in numbers:
+                sides, length, score = rng.integers([0, 3, 0], [len(SIDES), LONGEST + 1, 10]).tolist()
+                rows.append(row := Row(f"{part}{number:04d}", part, *SIDES[sides], length, score, "xyy"[number % 3]))
+                fields = {
+                    "jpg": pictures[sides],
+                    "input_ids.npy": npy(np.arange(1, length + 1, dtype=np.int32)),
+                    "latent.npy": npy(np.zeros(LATENTS[sides % 3], np.float32)),
+                    "cls": b"%d" % (number % 3),
+                    "json": json.dumps({"score": score, "lang": row.lang}).encode(),
+                }
+                members += [(f"{row.key}.{name}", value) for name, value in fields.items()]
+            (path := folder / f"{part}-{shard:02d}.tar").write_bytes(tar_bytes(members))
+            urls.setdefault(part, []).append(str(path))
+    return Data(folder, urls["a"], urls["b"], rows)

@@ -1,0 +1,108 @@
+"""The rules and the sources. A new kind adds a line here, and is then run with every line of the other table.
+
+Keep batches near 4 samples: the small data has 48, and the tests resume at every step.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import wds_stages as ws
+from tests.conformance import outside
+from wds_stages import Shape
+
+
+@dataclass(frozen=True)
+class RuleLine:
+    """`make(remainder=, seed=, handler=)` gives the stage. `spent(batch)`, of what was collated, is within `budget`."""
+
+    make: Callable
+    spent: Callable
+    budget: float
+    uses: Callable = lambda row: 1  # the real uses of a sample (its pieces or tiers) for each time that it is asked for
+    same_length: bool = True  # False where the schedule itself asks for other batch sizes in later epochs
+    endless: bool = False  # it runs for a number of steps, over the data's end
+    balance: float = 1.1  # the most that the dearest rank of a step spends over the mean, on average
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    """`make(data, rank=, world_size=, seed=, shuffle=)` gives the dataset.
+
+    `asked(row)` is how often an epoch holds a sample; a fraction allows the whole number on either side.
+    """
+
+    make: Callable
+    asked: Callable = lambda row: row.part == "a"
+    at_home: float = 0.8  # the least share of its samples that a rank reads from its own half of the shards
+
+
+def drawn(sample, shape, rng):
+    """A transform that is quick, and shows each use's own generator and the shape that it was given."""
+    return {**sample, "drawn": int(rng.integers(2**62)), "given": math.prod(shape)}
+
+
+def count(batch):
+    return len(batch["__key__"])
+
+
+def given(batch):
+    return int(batch["given"].sum())
+
+
+def pixels(batch):
+    return batch["image"][:, 0].numel()
+
+
+def tokens(batch):
+    return batch["input_ids"].numel()
+
+
+ASPECTS = ws.AspectBuckets([(16, 16), (16, 24), (24, 16)])
+TIERS = ws.AspectBuckets([(12, 16), (16, 12), (24, 32), (32, 24)], tiers=[0, 0, 1, 1])
+CLIPS = ws.VideoBuckets({1: [(16, 16, 1), (32, 32, 1)]})
+MULTIGRID = ws.Multigrid(Shape(16, 16), 1, milestones=[0, 4, 7])
+FIT = ws.fit_image(output="tensor", crop="random_resized", flip=True)
+TOKENS = {"size": "input_ids.npy", "collate": ws.dict_collate_and_pad("input_ids")}
+buckets = partial(ws.bucket_batched, transform=drawn)
+schedule = partial(ws.multiscale_batched, transform=drawn)
+
+RULES = {
+    "batched": RuleLine(partial(ws.batched, 5, transform=drawn), count, 5),
+    "aspect": RuleLine(partial(buckets, ASPECTS, budget=1600, transform=FIT), pixels, 1600),
+    "tiers by shape": RuleLine(partial(buckets, TIERS, budget=2400, batch_size=6, sync="shape"), given, 2400),
+    "video": RuleLine(partial(buckets, CLIPS, batch_size=4), count, 4),
+    "own buckets": RuleLine(partial(buckets, outside.Halves(), batch_size=4, size="jpg"), count, 4),
+    "own buckets that draw": RuleLine(partial(buckets, outside.ByLot(), budget=768, size="jpg"), given, 768),
+    "length edges": RuleLine(partial(buckets, ws.LengthBuckets([15, 30]), budget=130, **TOKENS), tokens, 130),
+    "length bands": RuleLine(partial(buckets, ws.LengthBuckets(), budget=130, **TOKENS), tokens, 130),
+    "multiscale": RuleLine(partial(schedule, ws.MultiScale(16, 4, num_scales=3, divisor=4)), given, 1024),
+    "own schedule": RuleLine(partial(schedule, outside.Growing()), count, 4, same_length=False),
+    "multigrid": RuleLine(partial(ws.multigrid_batched, MULTIGRID, transform=drawn), count, 16, endless=True),
+    "own rule": RuleLine(partial(outside.parity_batched, 4, transform=drawn, **TOKENS), count, 4),
+}
+
+
+def plain(data, **options):
+    return ws.IndexedShards(data.a, **options)
+
+
+def in_blocks(data, **options):
+    return ws.IndexedShards(data.a, block_size=len(data.rows) // 4, **options)
+
+
+def good(row):
+    return row.part == "a" and row.score >= 3
+
+
+def by_score(shards):
+    return shards.where(lambda row: row.score >= 3, fields=["score"])
+
+
+SOURCES = {
+    "plain": SourceLine(plain),
+    "filtered": SourceLine(lambda data, **options: by_score(plain(data, **options)), good),
+    "many blocks": SourceLine(in_blocks, at_home=0.6),
+    "filtered blocks": SourceLine(lambda data, **options: by_score(in_blocks(data, **options)), good, at_home=0.6),
+}
