@@ -2,7 +2,9 @@
 
 import io
 
+import av
 import numpy as np
+import soundfile
 import webdataset as wds
 from PIL import Image
 
@@ -19,6 +21,31 @@ def large_photos(data, **options):
         Image.open(path).convert("RGB").save(out := io.BytesIO(), "JPEG", quality=90, subsampling="4:2:0", **options)
         files.append(out.getvalue())
     return files
+
+
+def speech(data, durations, form):
+    """Real read speech, 16 bits at 16 kHz, repeated or cut to each of these lengths."""
+    voice, rate = soundfile.read(data / "media/librispeech_1088-134315-0000.wav", dtype="int16")
+    outs = [io.BytesIO() for _ in durations]
+    for out, seconds in zip(outs, durations):
+        soundfile.write(out, np.resize(voice, int(seconds * rate)), rate, format=form)
+    return [out.getvalue() for out in outs]
+
+
+def looped(path, times):
+    """An MP4's picture, played so many times over, by stream copy."""
+    with av.open(out := io.BytesIO(), "w", format="mp4") as file:
+        for turn in range(times):
+            with av.open(path) as source:
+                played = source.streams.video[0]
+                stream = file.streams[0] if turn else file.add_stream_from_template(played)
+                for packet in source.demux(played):
+                    if packet.size:
+                        packet.pts += turn * played.duration
+                        packet.dts += turn * played.duration
+                        packet.stream = stream
+                        file.mux(packet)
+    return out.getvalue()
 
 
 def write(folder, samples, per_shard):

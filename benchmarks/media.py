@@ -1,4 +1,4 @@
-"""Video against decoding the whole clip, and header probes against decoding (CPU time)."""
+"""Audio and video against the first release and a whole decode, and header probes against decoding (CPU time)."""
 
 import io
 from functools import partial
@@ -13,7 +13,10 @@ from wds_stages.media.kinds import BY_ENDING
 from wds_stages.media.probe import probe
 
 from . import by_hand, inputs
-from .measure import race, show
+from .measure import drain, race, show
+from .released import both_versions
+
+RATE = 16_000
 
 
 def frames_of(data):
@@ -40,7 +43,57 @@ def repeatedly(job, suffix, files):
         job(suffix, data, "any") if job is probe else job(data)
 
 
+def audio_windows(field, data, starts):
+    """The release cannot be given a span, so its users cut the window from the whole."""
+    load = ws.load_audio()
+    seeks = len(load({field: data, "__span__": (0.0, 1.0)}, ws.Shape(), None)["audio"]) == RATE
+
+    def window(start):
+        if seeks:
+            return load({field: data, "__span__": (start, start + 10)}, ws.Shape(length=10.0), None)["audio"]
+        return load({field: data}, ws.Shape(), None)["audio"][int(start * RATE) : int((start + 10) * RATE)].clone()
+
+    assert len(window(starts[0])) == 10 * RATE
+    return lambda: drain(map(window, starts))
+
+
+def whole_clips(files):
+    load = ws.load_audio()
+    return lambda: drain(load({"wav": data}, ws.Shape(), None) for data in files)
+
+
+def speech_batches(urls):
+    options = {"transform": ws.load_audio(), "collate": ws.dict_collate_and_pad("audio")}
+    dataset = ws.IndexedShards(urls).compose(ws.bucket_batched(ws.LengthBuckets(), budget=200, **options))
+    return lambda: drain(dataset)
+
+
+def video_windows(data, options):
+    fit, shape = ws.fit_video(window="random", **options), ws.Shape(height=224, width=224, length=16)
+    return lambda: drain(fit({"mp4": data}, shape, np.random.default_rng(seed)) for seed in range(6))
+
+
+def against_the_release(data, scratch):
+    with both_versions() as race_versions:
+
+        def compare(name, target, job, *arguments, **options):
+            now, before = race_versions(job, *arguments, rounds=3, **options)
+            show(f"{name}, over the release", before / now, ".1f", least=target)
+
+        for form in ("WAV", "FLAC"):
+            (recording,) = inputs.speech(data, [600], form)
+            compare(f"10 s of a {form} of 10 min", 6, audio_windows, form.lower(), recording, [30.0, 310.0, 570.0])
+        clips = inputs.speech(data, inputs.table(data, "speech_librispeech100").length[:200], "WAV")
+        compare("whole 16-bit WAV clips", 3, whole_clips, clips)
+        ours, theirs = (inputs.write(scratch / name, ({"wav": clip} for clip in clips), 100) for name in "ab")
+        compare("the same, from shards to padded batches", None, speech_batches, ours, released_arguments=[theirs])
+        film = inputs.looped(data / "media/bikes.mp4", 60)
+        compare("2 s at 8 frames a second of an MP4 of 10 min", 2, video_windows, film, {"fps": 8})
+        compare("16 frames in a row of the same", None, video_windows, film, {})
+
+
 def run(data, scratch):
+    against_the_release(data, scratch)
     clip, shape = (data / "media/bikes.mp4").read_bytes(), ws.Shape(height=224, width=224, length=16)
     for stride, target in ((1, 3), (4, None)):
         fit, rng = ws.fit_video(window="random", stride=stride), np.random.default_rng(0)
