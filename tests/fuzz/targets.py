@@ -57,7 +57,7 @@ def headers(data):
     with contextlib.suppress(Problem):
         npy_shape(data)
     Wav.parse(data)
-    mp3.holds_exactly(data, 1152, 44100)
+    mp3.true_count(data, 1152, 44100)
     mp4_orientation(data)
 
 

@@ -11,8 +11,8 @@ _KILOBITS = {
 _CLOSING_TAG_BYTES = 512
 
 
-def holds_exactly(data: bytes, count: int, rate: int) -> bool:
-    """Whether the file is an unbroken row of layer III frames that decodes to `count` samples."""
+def true_count(data: bytes, claimed: int, rate: int) -> int | None:
+    """The samples in an unbroken row of layer III frames, if a decoder that stops at `claimed` gives them all."""
     at = 0
     while data[at : at + 3] == b"ID3":
         at += 10 + functools.reduce(lambda size, byte: size << 7 | byte & 127, data[at + 6 : at + 10], 0)
@@ -21,9 +21,13 @@ def holds_exactly(data: bytes, count: int, rate: int) -> bool:
     sizes, frames = _frame_sizes(rate), 0
     while size := sizes.get(data[at : at + 3]):
         at, frames = at + size, frames + 1
-    # A Xing header is a frame itself, and tells the decoder to drop the encoder's delay and padding.
-    dropped = 5 * frame_samples if b"Xing" in opening or b"Info" in opening else 0
-    return 0 <= len(data) - at <= _CLOSING_TAG_BYTES and 0 <= frames * frame_samples - count <= dropped
+    if not frames or len(data) - at > _CLOSING_TAG_BYTES:
+        return None
+    count = (frames - (at > len(data))) * frame_samples  # a last frame that is cut off is not played
+    if b"Xing" in opening or b"Info" in opening:
+        # That header is a frame itself, and tells the decoder to drop the encoder's delay and padding.
+        return claimed if frame_samples <= count - claimed <= 5 * frame_samples else None
+    return count if count <= claimed else None
 
 
 @functools.cache

@@ -34,23 +34,25 @@ class Sndfile(Recording):
             self = cls(data, soundfile.SoundFile(as_file(data)))
         except soundfile.SoundFileError:
             return None
-        if not self._knows_the_length():
+        self.count = self._true_count() or 0
+        if not self.count:
             return None
         if self.count > _SAMPLES_A_BYTE * len(data) and not len(self._decode(self.count - 1, self.count)):
             raise cut_short(self.count / self.rate)
         return self
 
-    def _knows_the_length(self) -> bool:
-        if not 0 < self.count < _NO_LENGTH:  # as when it was written to a pipe
-            return False
+    def _true_count(self) -> int | None:
+        if self.count >= _NO_LENGTH:  # as when it was written to a pipe
+            return None
         form = self._file.format
         if form == "MP3":  # it seeks by reading from the start, so a long one is not decoded in runs here
-            return self.count < 2 * RUN_SECONDS * self.rate and mp3.holds_exactly(self._data[:], self.count, self.rate)
+            short = self.count < 2 * RUN_SECONDS * self.rate
+            return mp3.true_count(self._data[:], self.count, self.rate) if short else None
         if form == "OGG":  # of files that were joined end to end, each with its serial number, it reads the first
             tail = self._data[-_OGG_PAGE_BYTES:]
             last_page = tail.rfind(b"OggS\0")
-            return tail[last_page + 14 : last_page + 18] == self._data[14:18]
-        return True
+            return self.count if tail[last_page + 14 : last_page + 18] == self._data[14:18] else None
+        return self.count
 
     def read(self, start: int, stop: int) -> Array:
         check_decoded((stop - start) * self._file.channels)

@@ -15,6 +15,8 @@ from ..container import packets_of
 _REORDERING = 64
 # If frames that need an earlier key frame follow the first one, some are among this many packets.
 _OPENING = 3
+# Going through every entry of a long film's index would take as long as decoding a window.
+_PLACES = 256
 
 
 class Stretch(NamedTuple):
@@ -63,8 +65,8 @@ class Timeline:
 class _Indexed(Timeline):
     """From an MP4's index, which lists every packet, so that only those near a window are read."""
 
-    def __init__(self, stream: Any) -> None:
-        self._stream, self._entries = stream, stream.index_entries
+    def __init__(self, stream: Any, step: int | None) -> None:
+        self._stream, self._entries, self._step = stream, stream.index_entries, step
         self.count = len(self._entries)
 
     @functools.cached_property
@@ -79,9 +81,8 @@ class _Indexed(Timeline):
         return Stretch(packets, key, times) if len(times) == len(packets) > last - key else self._whole
 
     def seconds(self) -> Array:
-        stored = np.array([entry.timestamp for entry in self._entries])
         # The index has the times of decoding. Only at a steady rate do they tell the times of showing.
-        return self._in_seconds(stored) if len(np.unique(np.diff(stored))) == 1 else super().seconds()
+        return self._in_seconds(np.arange(self.count) * self._step) if self._step else super().seconds()
 
     def _read(self, start: int, stop: int) -> list[Any]:
         entry = self._entries[start]
@@ -100,7 +101,20 @@ def timeline_of(stream: Any, size: int) -> Timeline:
         and opening[0].is_keyframe
         and all(packet.pts > opening[0].pts for packet in opening[1:])
         and entries[-1].pos + entries[-1].size <= size
-        and not any(entry.is_discard or not entry.size for entry in entries)
     ):
-        return _Indexed(stream)
+        step = _steady_step(entries)
+        # Frames hidden between two edits would have broken the steady rate.
+        suspects = [*entries[:_REORDERING], *entries[-_REORDERING:]] if step else entries
+        if not any(entry.is_discard or not entry.size for entry in suspects):
+            return _Indexed(stream, step)
     return Timeline(stream, [*opening, *packets])
+
+
+def _steady_step(entries: Any) -> int | None:
+    """The time from each entry to the next, if it is the same at all the places that are looked at."""
+    if len(entries) < 2:
+        return None
+    start = entries[0].timestamp
+    step: int = entries[1].timestamp - start
+    places = [*range(0, len(entries), len(entries) // _PLACES | 1), len(entries) - 1]
+    return step if all(entries[at].timestamp == start + at * step for at in places) else None
