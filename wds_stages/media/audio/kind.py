@@ -21,7 +21,7 @@ class Audio(Kind):
     rare = ("m4a", "m4b", "aac", "weba", "mka", "wma", "amr", "caf", "w64", "rf64")
     endings = ("wav", "flac", "mp3", "ogg", "oga", "opus", "aiff", "aif", "sph", *rare)
     magic = starts(
-        rb"RIFF....WAVE|RF64|FORM....AIF|NIST_1A",
+        rb"RIFF....WAVE|RF64|FORM....AIF|NIST_1A|\.snd\0",
         rb"fLaC",
         rb"OggS\0",
         rb"ID3[\2-\4]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]",

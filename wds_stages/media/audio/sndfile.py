@@ -15,7 +15,7 @@ from .recording import RUN_SECONDS, SLACK_SECONDS, WARM_UP_SECONDS, Recording, c
 _NO_LENGTH = 2**62
 # Only silence packs more samples into a byte. A header that claims to is checked, since memory is set aside by it.
 _SAMPLES_A_BYTE = 128
-_OGG_PAGE_BYTES = 65_307
+_OGG_START = b"OggS\0\2"
 # A seek into the last page of a Vorbis file lands in the wrong place. A page has 255 packets at most.
 _VORBIS_PAGE_SAMPLES = 256 * 2048
 
@@ -48,10 +48,8 @@ class Sndfile(Recording):
         if form == "MP3":  # it seeks by reading from the start, so a long one is not decoded in runs here
             short = self.count < 2 * RUN_SECONDS * self.rate
             return mp3.true_count(self._data[:], self.count, self.rate) if short else None
-        if form == "OGG":  # of files that were joined end to end, each with its serial number, it reads the first
-            tail = self._data[-_OGG_PAGE_BYTES:]
-            last_page = tail.rfind(b"OggS\0")
-            return self.count if tail[last_page + 14 : last_page + 18] == self._data[14:18] else None
+        if form == "OGG" and self._data[:].find(_OGG_START, 1) > 0:  # of files joined end to end, it reads the first
+            return None
         return self.count
 
     def read(self, start: int, stop: int) -> Array:

@@ -12,6 +12,7 @@ from ...core.shape import Shape
 from ...core.span import Span
 from ..arrays import picture_size, shape_of
 from ..kind import Kind, Wanted, no_size, starts
+from ..video.stills import Animation
 from .decode import Picture
 from .header import header_of, read_header
 
@@ -49,11 +50,11 @@ class Images(Kind):
             raise Problem(f"has image in {name!r}, which has no length; use other buckets, or correct size=")
         if shape_of(value) is not None:
             return picture_size(value)
-        if isinstance(value, Image.Image):
-            return Shape(*header_of(value).shown)
-        if isinstance(value, (bytes, Span)):
-            return Shape(*read_header(value).shown)
-        raise no_size(name)
+        if not isinstance(value, (bytes, Span, Image.Image)):
+            raise no_size(name)
+        header = header_of(value) if isinstance(value, Image.Image) else read_header(value)
+        animation = None if header.plain else Animation.of(value)
+        return Shape(*header.shown) if animation is None else animation.shape(wanted.fps)
 
     def metadata(self, size: Shape) -> dict[str, float]:
         return {"height": size.height, "width": size.width}

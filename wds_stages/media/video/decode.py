@@ -6,13 +6,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from PIL import Image
-
 from ...core.problem import Problem
 from ...core.span import Span
 from ..arrays import as_frames, is_npy
 from ..container import open_stream
-from ..image.header import open_image, read_header
 from .clip import Clip
 from .frames import Frames
 from .stills import Animation, Stills
@@ -38,9 +35,4 @@ def open_frames(value: Any, *, image: bool) -> Iterator[Frames]:
                 raise NoPicture
             yield Clip(stream, value)
     else:
-        opened = (
-            open_image(value)
-            if isinstance(value, (bytes, Span)) and getattr(read_header(value), "animated", False)
-            else value
-        )
-        yield Animation(opened) if isinstance(opened, Image.Image) and Animation.plays(opened) else Stills([value])
+        yield Animation.of(value) or Stills([value])

@@ -11,12 +11,17 @@ from PIL import Image
 
 from ...core.problem import NOT_THE_SAMPLE, Problem
 from ...core.shape import Array
+from ...core.span import Span
 from ..image.decode import Picture, check_pixels
-from ..image.header import header_of
+from ..image.header import header_of, open_image
 from ..image.placement import Placement
 from ..image.resize import render
+from ..kind import starts
 from .frames import Frames
 
+# The pages of a TIFF and the previews in a JPEG are frames to Pillow, but no animation.
+_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")
+_MAGIC = starts(rb"GIF8", rb"RIFF....WEBPVP8X", rb"\x89PNG", rb"....ftypavis")
 # Browsers show a frame that asks for this many milliseconds, or fewer, for a tenth of a second.
 _TOO_BRIEF = 10
 
@@ -44,8 +49,6 @@ class Stills(Frames):
 
 
 class Animation(Stills):
-    FORMATS = ("GIF", "WEBP", "PNG")
-
     def __init__(self, image: Image.Image) -> None:
         check_pixels(image.height, image.width)
         self._image = image
@@ -53,9 +56,12 @@ class Animation(Stills):
         self.count = getattr(image, "n_frames", 1) - self._first
 
     @classmethod
-    def plays(cls, image: Image.Image) -> bool:
-        """The pages of a TIFF and the previews in a JPEG are frames to Pillow, but no animation."""
-        return image.format in cls.FORMATS and getattr(image, "is_animated", False)
+    def of(cls, value: Any) -> Animation | None:
+        """From encoded bytes or a PIL image; None for a still."""
+        if isinstance(value, (bytes, Span)) and _MAGIC.match(value[:16]):
+            value = open_image(value)
+        plays = isinstance(value, Image.Image) and value.format in _FORMATS and getattr(value, "is_animated", False)
+        return cls(value) if plays else None
 
     def size(self) -> tuple[int, int]:
         return header_of(self._image).shown

@@ -45,6 +45,8 @@ class Timeline:
         if timed and shown and not packets[0].is_discard:
             # Frames stored after the first key frame and shown before it need an earlier one, which was cut off.
             shown = [time for time in shown if time >= shown[0]]
+        if timed and _is_mp4(stream):  # FFmpeg does not mark what the edit list of a fragmented file hides
+            shown = [time for time in shown if time >= 0]
         self.count = len(shown)
         self._whole = Stretch(packets, 0, sorted(shown) if timed else None)
 
@@ -95,10 +97,11 @@ def timeline_of(stream: Any, size: int) -> Timeline:
     """`size` is the file's, in bytes."""
     packets = packets_of(stream)
     opening = list(itertools.islice(packets, _OPENING))
-    entries: Any = stream.index_entries if stream.container.format.name.startswith("mov") else ()
+    entries: Any = stream.index_entries if _is_mp4(stream) else ()
     if (
         0 < len(opening) <= len(entries) == stream.frames
         and opening[0].is_keyframe
+        and opening[0].pts >= 0
         and all(packet.pts > opening[0].pts for packet in opening[1:])
         and entries[-1].pos + entries[-1].size <= size
     ):
@@ -108,6 +111,10 @@ def timeline_of(stream: Any, size: int) -> Timeline:
         if not any(entry.is_discard or not entry.size for entry in suspects):
             return _Indexed(stream, step)
     return Timeline(stream, [*opening, *packets])
+
+
+def _is_mp4(stream: Any) -> bool:
+    return "mp4" in stream.container.format.name
 
 
 def _steady_step(entries: Any) -> int | None:
