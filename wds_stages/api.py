@@ -6,6 +6,7 @@ from .core.limits import set_limits
 from .core.shape import Shape, Sizes
 from .core.step import Step
 from .execution.planned.indexed_shards import IndexedShards
+from .execution.planned.mix import mix
 from .execution.ranks import epoch_length, split_by_rank
 from .execution.stage import batched, bucket_batched, multigrid_batched, multiscale_batched
 from .media.audio.load import load_audio
@@ -63,6 +64,7 @@ __all__ = [
     "load_audio",
     "load_buckets",
     "loss_weight",
+    "mix",
     "multigrid_batched",
     "multiscale_batched",
     "pack_collate",

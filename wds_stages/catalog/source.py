@@ -25,6 +25,7 @@ class Cut(NamedTuple):
     number: int = 0
     of: int = 1
     shuffled: bool = True
+    span: int = 1  # blocks, from `number` on, that are taken as one
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,14 @@ class Block:
     problems: Mapping[int, str] = field(default_factory=dict)
     # The storage numbers that the filters let through, where the population holds more or fewer than those.
     chosen: Array | None = None
+    unplanned: Mapping[int, str] = field(default_factory=dict)  # problems of samples with no row, by storage number
 
     def sound(self) -> tuple[Population, dict[int, str]]:
         """The population without the members that have a problem, and those problems by storage number."""
         population, rows = self.population, np.fromiter(self.problems, np.int64, len(self.problems))
         rows = rows if population.members is None else np.intersect1d(rows, population.members)
         problems = {int(population.stored(row)): self.problems[row] for row in rows.tolist()}
-        return population.without(rows) if problems else population, problems
+        return population.without(rows) if problems else population, {**problems, **self.unplanned}
 
     def keeping(self, members: Array, problems: Mapping[int, str]) -> Block:
         """Only these members, some of which may have further problems."""
@@ -59,11 +61,16 @@ class Block:
         )
 
 
+class Leaf(NamedTuple):
+    """A source that is no mix, under the name of the part that holds it, with the steps that apply to it alone."""
+
+    name: Any
+    source: Source
+    pipes: tuple[Pipe, ...] = ()
+
+
 class Source(ABC):
     """Frozen settings: whatever a source keeps between calls, it can make again."""
-
-    # Its blocks hold other samples in each epoch.
-    rotates = False
 
     @property
     @abstractmethod
@@ -87,6 +94,25 @@ class Source(ABC):
         self.shards.load([request.measure] if request.measure else [])
         return int(self.shards.starts[-1])
 
+    def rotates(self, request: Request) -> bool:
+        """Whether its blocks hold other samples in each epoch."""
+        return False
+
+    def leaves(self) -> Sequence[Leaf]:
+        return [Leaf(None, self)]
+
+    def leaf_passes(self, sizes: Array) -> list[float]:
+        """How often an epoch goes over each leaf, from the leaves' sizes as rows of (samples, length)."""
+        return [1.0]
+
+    def weighs_length(self) -> bool:
+        """Whether that depends on their lengths."""
+        return False
+
+    def evaluation(self) -> Source:
+        """Its form for evaluation, in which each sample comes once."""
+        return self
+
     def epoch_facts(self) -> dict[str, Any]:
         """Settings that may change between epochs, but not within one."""
         return {}
@@ -107,8 +133,8 @@ class Source(ABC):
         """What a batch says of each of these samples, besides its key and shard."""
         return {}
 
-    def shares(self, request: Request) -> dict[str, dict[str, float]]:
-        """For each part, if it has any, what was asked of it."""
+    def shares(self, request: Request, read: Callable[[], Population]) -> dict[Any, dict[str, float]]:
+        """For each part, if it has any: the share that was asked, its share of the block that is `read`, its passes."""
         return {}
 
 

@@ -31,7 +31,7 @@ def cut_shards(shards: ShardList, cut: Cut) -> tuple[Array, range]:
         return np.arange(len(counts)), range(total)
     order = block_draw(len(counts)) if cut.shuffled else np.arange(len(counts))
     edges = np.concatenate([[0], np.cumsum(counts[order])])
-    start, stop = (total * number // cut.of for number in (cut.number, cut.number + 1))
+    start, stop = (total * number // cut.of for number in (cut.number, cut.number + cut.span))
     first = int(edges.searchsorted(start, "right")) - 1
     last = max(first + 1, int(edges.searchsorted(stop)))
     return order[first:last], range(start - edges[first], stop - edges[first])

@@ -33,23 +33,23 @@ class Ranks:
     """
 
     def __init__(self, rank: int | None = None, world_size: int | None = None) -> None:
-        self._given: tuple[int, int] | None = None
+        self.given: tuple[int, int] | None = None
         self._noted: tuple[int, int] | None = None
         if world_size == 1 and rank is None:
             rank = 0
         if (rank is None) != (world_size is None):
             raise ValueError("pass rank and world_size together, or neither to detect them")
         if rank is not None:
-            self._given = whole("rank", rank, 0), whole("world_size", world_size)
-            if self._given[0] >= self._given[1]:
+            self.given = whole("rank", rank, 0), whole("world_size", world_size)
+            if self.given[0] >= self.given[1]:
                 raise ValueError(f"rank must be below world_size, but they are {rank} and {world_size}")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_given": self._given, "_noted": self._from_group() or self._noted}
+        return {"given": self.given, "_noted": self._from_group() or self._noted}
 
     def get(self) -> tuple[int, int]:
         """(rank, world_size)."""
-        if known := self._given or self._from_group() or self._noted:
+        if known := self.given or self._from_group() or self._noted:
             return known
         size = detected_size()
         if size > 1 and "RANK" not in os.environ:

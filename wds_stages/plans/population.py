@@ -17,6 +17,7 @@ Shuffle: TypeAlias = bool | Literal["full"]
 # A state names the planner that made it. Whatever changes a plan needs a new number, and the old code kept.
 PLANNER = 2
 LANES = 64
+BLOCK_SIZE = 3_500_000
 
 
 class Recipe(NamedTuple):

@@ -82,7 +82,7 @@ class PlannedProgress(Progress):
         return self._shown.position if self._shown else self.start
 
     def parts(self) -> dict[str, dict[str, float]]:
-        return self._dataset.source.shares(self._dataset.shares.settings.request())
+        return self._dataset.shares.census(self.start.recipe).shares
 
     def state_dict(self) -> dict[str, Any]:
         here = self.here()

@@ -76,7 +76,7 @@ class ShortEpochs(Progress):
         for step in range(first, self.steps):
             if running is None or moves != self._moves:  # or another loop has moved the loader meanwhile
                 self._passes.move_to(here)
-                running, moves = self._endless(loader), self._moves
+                running, moves = _endless(self._passes, loader), self._moves
             batch = next(running)
             counts.add(self._passes.counts.take())
             here, self._running, self.counts = self._passes.here(), running, counts
@@ -85,16 +85,18 @@ class ShortEpochs(Progress):
                 self._epoch, self._start, self._first, self._taken = epoch + 1, here, 0, 0
             yield batch
 
-    def _endless(self, loader: Any) -> Iterator[Any]:
-        while True:
-            begun, any_batch = self._passes.step(), False
-            for batch in self._passes.batches(loader):
-                any_batch = True
-                yield batch
-            if not (any_batch or begun):
-                raise ValueError("a whole pass over the data gave this rank no batch; use more data or fewer ranks")
-
     def _settle(self) -> None:
         if self._pending is not None:
             self._passes.seek(self._pending * self.steps)
             self._epoch, self._start, self._pending = self._pending, self._passes.start, None
+
+
+def _endless(passes: PlannedProgress, loader: Any) -> Iterator[Any]:
+    """No method, since a cycle through its owner would keep the workers alive until the garbage is collected."""
+    while True:
+        begun, any_batch = passes.step(), False
+        for batch in passes.batches(loader):
+            any_batch = True
+            yield batch
+        if not (any_batch or begun):
+            raise ValueError("a whole pass over the data gave this rank no batch; use more data or fewer ranks")

@@ -7,22 +7,20 @@ import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
 from ...catalog.reader import Reader
 from ...catalog.source import Cut, Request, Source
+from ...catalog.tallies import Tallies
 from ...core.errors import Handler, sample_error
 from ...core.shape import Array
 from ...media.measure import Measure
 from ...plans.course import Refuse, Tally
-from ...plans.population import LANES, Population, Recipe, Shuffle
+from ...plans.population import BLOCK_SIZE, LANES, Population, Recipe, Shuffle
 from ...rules.rule import Rule
-from .tallies import Tallies
 
-BLOCK_SIZE = 3_500_000
 # Each lane holds a shard open, which for one that must be unpacked or downloaded whole means a copy on disk.
 _LANES_OF_COPIES = 8
 
@@ -65,7 +63,7 @@ class Census:
         return vars(self) | {"_held": None}
 
     def population(self, block: int, epoch: int) -> Population:
-        epoch *= self.settings.source.rotates
+        epoch *= self.settings.source.rotates(self.settings.request())
         if (held := self._held) and held[0] == epoch:
             return held[1]
         found = self.settings.source.block(
@@ -117,6 +115,11 @@ class Census:
     def skipped(self, block: int) -> int:
         return len(self._skipped.get(block, ()))
 
+    @functools.cached_property
+    def shares(self) -> dict[Any, dict[str, float]]:
+        """For a mix, each part's. Every block has its share of each, so one tells for all."""
+        return self.settings.source.shares(self.settings.request(), lambda: self.population(0, 0))
+
     def identity(self) -> dict[str, Any]:
         """What a saved state must agree with."""
         if self.recipe.blocks == 1 and not self._chosen:
@@ -137,7 +140,7 @@ class Census:
     def _kept(self) -> Tallies:
         source, measure = self.settings.source, self.settings.measure
         parts = [source.key(), self.settings.rule.tally_key(), measure.column if measure else "no sizes"]
-        key = None if None in parts else [*parts, self.recipe.blocks, bool(self.shuffle), version("wds-stages")]
+        key = None if None in parts else [*parts, self.recipe.blocks, bool(self.shuffle)]
         return Tallies(key, self.recipe.blocks, source.shards.counts_folder())
 
     def _tally(self, block: int) -> Tally:

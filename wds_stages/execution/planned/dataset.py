@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -21,7 +21,7 @@ from ...core.shape import Sizes
 from ...core.workers import worker_place
 from ...media.measure import Measure, SizeSpec
 from ...plans.course import Stretch
-from ...plans.population import Recipe, Shuffle
+from ...plans.population import BLOCK_SIZE, Recipe, Shuffle
 from ...plans.position import Position
 from ...rules.fixed import FixedRule
 from ...rules.plan_epoch import checked_shuffle
@@ -31,9 +31,10 @@ from ..run import CURRENT, Counts
 from ..stage import Stage, evaluation_steps
 from .agreement import check_agreement
 from .batches import PlannedBatches
-from .census import BLOCK_SIZE, Census, Settings
+from .census import Census, Settings
 from .epochs import Epochs
 from .pipes import keeps_count, require_kept_count, step_name
+from .resumable import Resumable
 from .samples import PlannedSamples, SourceStop
 from .shares import Prepared, Shares
 from .turns import NOTHING, Maker, turns
@@ -91,9 +92,9 @@ class PlannedDataset(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
         return self._epochs.get()
 
     def evaluation(self: Dataset) -> Dataset:
-        """A copy that is not shuffled and drops nothing."""
+        """A copy that is not shuffled, drops nothing, and takes each sample of a mix once."""
         result = copy.copy(self)
-        result.pipeline, result.shuffled = evaluation_steps(self.pipeline), False
+        result.pipeline, result.shuffled = [self.source.evaluation(), *evaluation_steps(self.pipeline[1:])], False
         result._replan()
         return result
 
@@ -154,45 +155,70 @@ class PlannedDataset(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
         return {"stage seed": self.batching.seed if self.batching else 0} | self.source.epoch_facts()
 
     def check_ranks(self, stretch: Stretch) -> None:
-        position, leg = stretch.position, stretch.position.legs[-1]
-        if leg.world_size > 1:
-            # A rank with older indexes does not know the shards' bytes.
-            data = self.shares.census(position.recipe).identity() | {"shard bytes": None}
-            facts = {"epoch": position.epoch, "step": stretch.done, "world_size": leg.world_size}
-            facts |= {"steps": stretch.length, "plan": leg.plan or 0}
-            check_agreement(data | self.source.epoch_facts() | leg.settings | facts, leg.world_size)
+        if (world_size := stretch.position.legs[-1].world_size) > 1:
+            check_agreement(self._facts(stretch), world_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.count_changer:
+            batches: Iterator[Any] = super().__iter__()
+            return batches
+        return Resumable(
+            self._epoch_now,
+            lambda epoch, taken: self.iterate(self._begun(epoch), None, self._counts(), taken),
+            lambda epoch: self._facts(self.prepare(Position(epoch)).stretch) | self.epoch_facts(),
+        )
 
     def iterator1(self) -> Iterator[Any]:
-        run = CURRENT.get()  # set when this feeds a streamed pipeline under ws.WebLoader
-        prepared = self.prepare(Position(self.epoch if run is None else run.epoch + run.passes))
-        if not self._checked:
-            self.check_ranks(prepared.stretch)
-            self._checked = True
-        made = self._turns(prepared, None, run.counts if run and self.batching else Counts())
-        return self._after(item for _, item in made if item is not NOTHING)
+        made = self.iterate(self._begun(self._epoch_now()), None, self._counts())
+        return (item for _, item in made if item is not NOTHING)
 
     def iterate(
         self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int = 0
-    ) -> Iterator[tuple[Stretch, Any]]:
+    ) -> Generator[tuple[Stretch, Any], None, None]:
         """This worker's turns of the rest of an epoch, each with its stretch and its item or NOTHING.
 
         Where a step can change the count, they are just the items.
         """
+        made, exact = self._turns(prepared, epoch_steps, counts, taken), not self.count_changer
+        if self.pipeline[-1] is (self.batching or self.source):
+            yield from made if exact else (turn for turn in made if turn[1] is not NOTHING)
+            return
         begun: deque[Stretch] = deque()
 
         def items() -> Iterator[Any]:
-            for stretch, item in self._turns(prepared, epoch_steps, counts, taken):
+            for stretch, item in made:
                 if exact:
                     begun.append(stretch)
                 if item is not NOTHING:
                     yield item
 
-        exact = not self.count_changer
         for item in self._after(items()):
             while len(begun) > 1:
                 yield begun.popleft(), NOTHING
             yield begun.pop() if exact else prepared.stretch, item
         yield from ((stretch, NOTHING) for stretch in begun)
+
+    def _epoch_now(self) -> int:
+        run = CURRENT.get()  # set when this feeds a streamed pipeline under ws.WebLoader
+        return self.epoch if run is None else run.epoch + run.passes
+
+    def _counts(self) -> Counts:
+        run = CURRENT.get()
+        return run.counts if run and self.batching else Counts()
+
+    def _begun(self, epoch: int) -> Prepared:
+        prepared = self.prepare(Position(epoch))
+        if not self._checked:
+            self.check_ranks(prepared.stretch)
+            self._checked = True
+        return prepared
+
+    def _facts(self, stretch: Stretch) -> dict[str, Any]:
+        """What all ranks have in common. One with older indexes does not know the shards' bytes."""
+        position, leg = stretch.position, stretch.position.legs[-1]
+        data = self.shares.census(position.recipe).identity() | {"shard bytes": None}
+        place = {"epoch": position.epoch, "step": stretch.done, "world_size": leg.world_size, "steps": stretch.length}
+        return data | self.source.epoch_facts() | leg.settings | place | {"plan": leg.plan or 0}
 
     def _turns(
         self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int = 0

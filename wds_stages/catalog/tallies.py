@@ -11,9 +11,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...plans.course import Tally
-from ...storage import arrayfile
-from ...storage.files import cache_home, digest, locked
+from ..media.kinds import REVISION
+from ..plans.course import Tally
+from ..storage import arrayfile
+from ..storage.files import cache_home, digest, locked
 
 VERSION = 1
 
@@ -23,7 +24,7 @@ class Tallies:
 
     def __init__(self, key: Any, blocks: int, beside: Path | None) -> None:
         self._blocks, homes = blocks, [*[beside] * bool(beside), cache_home() / "counts"]
-        self._folders = [] if key is None else [home / digest(VERSION, key) for home in homes if home]
+        self._folders = [] if key is None else [home / digest(VERSION, REVISION, key) for home in homes if home]
 
     def gather(self, count: Callable[[int], Tally]) -> list[Tally]:
         """Every block's, made by `count` where none is kept."""

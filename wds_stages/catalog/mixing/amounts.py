@@ -1,0 +1,80 @@
+"""How much of each part a mix takes."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...core.checks import one_of, positive
+
+
+@dataclass(frozen=True)
+class Amounts:
+    """One of `repeats`, `weights` (a number for each part) and `temperature`."""
+
+    by: str = "samples"
+    repeats: tuple[float, ...] | None = None
+    weights: tuple[float, ...] | None = None
+    temperature: float = 1
+    total: float | None = None
+
+    @classmethod
+    def checked(
+        cls, names: Sequence[Hashable], repeats: Any, weights: Any, temperature: Any, by: str, total: Any
+    ) -> Amounts:
+        given = {"repeats": repeats, "weights": weights, "temperature": temperature}
+        if len(chosen := [name for name, value in given.items() if value is not None]) > 1:
+            raise ValueError(f"pass at most one of repeats, weights and temperature, not {' and '.join(chosen)}")
+        by, total = one_of("by", by, ("samples", "length")), None if total is None else positive("total", total)
+        if weights is not None:
+            return cls(by, weights=_by_part("weights", weights, names, None), total=total)
+        if temperature is not None or (total is not None and repeats is None):
+            heat = temperature if temperature == math.inf else positive("temperature", 1 if not chosen else temperature)
+            return cls(by, temperature=heat, total=total)
+        if total is not None:
+            raise ValueError("repeats already settle the epoch's size, so remove total, or use weights")
+        repeats = dict.fromkeys(names, repeats) if isinstance(repeats, numbers.Real) else repeats
+        return cls(by, repeats=_by_part("repeats", {} if repeats is None else repeats, names, 1))
+
+    def passes(self, sizes: Sequence[float]) -> list[float]:
+        """How often an epoch goes over each of some parts of these sizes.
+
+        >>> Amounts(weights=(1, 1)).passes([100, 300])
+        [2.0, 0.666666667]
+        """
+        if self.repeats is not None:
+            return list(self.repeats)
+        weights = self.weights or [(size / max(sizes)) ** (1 / self.temperature) for size in sizes]
+        shares = [weight / max(weights) for weight in weights]
+        total = self.total or sum(sizes)
+        # Rounded, so that two passes do not come out as a little under two.
+        return [float(f"{share / sum(shares) * total / size:.9g}") for share, size in zip(shares, sizes)]
+
+    def once(self) -> Amounts:
+        """One pass over each part that is taken at all."""
+        taken = self.repeats or self.weights
+        return Amounts(self.by, repeats=tuple(min(1, math.ceil(n)) for n in taken)) if taken else Amounts(self.by)
+
+
+def _by_part(argument: str, given: Any, names: Sequence[Hashable], default: float | None) -> tuple[float, ...]:
+    if not isinstance(given, Mapping):
+        values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+        if len(values) != len(names):
+            raise ValueError(f"{argument} must map each of the parts {list(names)} to a number, not {given!r}")
+        given = dict(zip(names, values))
+    known = set(names)
+    for name in given:
+        if name not in known:
+            raise ValueError(f"{argument} names the part {name!r}, but the mix's parts are {list(names)}")
+    for name in names:
+        if name not in given and default is None:
+            raise ValueError(f"{argument} has no number for the part {name!r}; give it one, or 0 to leave it out")
+        value = given.get(name, default)
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+            raise ValueError(f"{argument} must give the part {name!r} a finite number of at least 0, not {value!r}")
+    if not any(values := [float(given.get(name, default)) for name in names]):
+        raise ValueError(f"{argument} are all zero, for {list(names)}; give at least one part more than 0")
+    return tuple(values)

@@ -1,0 +1,215 @@
+"""The source that blends sources."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.seeds import generator
+from ...core.shape import Array
+from ...media.measure import Measure
+from ...plans.course import Tally
+from ...plans.population import BLOCK_SIZE, Population
+from ...storage.files import digest
+from ..columns import Column
+from ..source import Block, Cut, Leaf, Pipe, Request, Source
+from ..tallies import Tallies
+from .amounts import Amounts
+from .chain import Chain
+from .rows import joined, part_rows
+
+_MOST_ROWS = 1 << 40
+# Quotas of at least one may take more than was asked. Above this share of a block, that gets a warning.
+_EXCESS = 0.01
+
+
+class Part(NamedTuple):
+    name: Hashable
+    source: Source
+    pipes: tuple[Pipe, ...] = ()
+
+
+class _Known(NamedTuple):
+    """What a mix has worked out under one measure, for each leaf."""
+
+    measure: Measure | None
+    sizes: Array  # leaves × (samples, length)
+    passes: list[float]
+
+
+class Mix(Source):
+    """A mix inside a mix is flattened: each of its leaves is passed over as often as both together ask."""
+
+    def __init__(self, parts: Sequence[Part], amounts: Amounts, seed: int) -> None:
+        self._parts, self._amounts, self._seed = parts, amounts, seed
+        self._leaves = [
+            Leaf(part.name, leaf.source, leaf.pipes + part.pipes) for part in parts for leaf in part.source.leaves()
+        ]
+        self._shards = Chain([leaf.source.shards for leaf in self._leaves])
+        self._known: _Known | None = None
+        self._whole: dict[int, Block] = {}  # the leaves' blocks under that measure, while they are small together
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_whole": {}}
+
+    @property
+    def shards(self) -> Chain:
+        return self._shards
+
+    def rotates(self, request: Request) -> bool:
+        return any(passes % 1 for passes in self._worked_out(request).passes)
+
+    def leaves(self) -> Sequence[Leaf]:
+        return self._leaves
+
+    def leaf_passes(self, sizes: Array) -> list[float]:
+        """From the leaves' sizes, as rows of (samples, length)."""
+        ends = np.cumsum([len(part.source.leaves()) for part in self._parts])
+        by_part = np.split(sizes, ends[:-1])
+        inner = [part.source.leaf_passes(own) for part, own in zip(self._parts, by_part)]
+        totals = [float(own[:, self._unit] @ passes) for own, passes in zip(by_part, inner)]
+        for part, own in zip(self._parts, by_part):
+            if not own[:, 0].all():
+                raise ValueError(
+                    f"the part {part.name!r} of the mix has no samples left after its filters and the handler; "
+                    "loosen where(), or remove the part"
+                )
+        outer = self._amounts.passes(totals)
+        return [float(f"{times * each:.9g}") for times, passes in zip(outer, inner) for each in passes]
+
+    def weighs_length(self) -> bool:
+        return self._amounts.by == "length" or any(part.source.weighs_length() for part in self._parts)
+
+    def extent(self, request: Request) -> int:
+        known = self._worked_out(request)
+        rows = math.ceil(known.sizes[:, 0] @ known.passes)
+        if rows > _MOST_ROWS:
+            raise ValueError(f"the mix asks for {rows:,} samples an epoch, over {_MOST_ROWS:,}; lower repeats or total")
+        return max(rows, self._stored(request))
+
+    def block(self, cut: Cut, request: Request) -> Block:
+        known, populations, chosen, problems, excess = self._worked_out(request), [], [], {}, {}
+        for at, (leaf, passes, first) in enumerate(zip(self._leaves, known.passes, self.shards.firsts.tolist())):
+            read = functools.partial(self._sound, at, request)
+            own, found = self._leaf_block(at, request, cut).sound()
+            rng = generator("turns", self._seed, at, cut.number)
+            rows = list(part_rows(read, own, cut, passes, request, rng, promptly=self._amounts.repeats is not None))
+            populations += [replace(each, numbers=each.stored(np.arange(each.count)) + first) for each in rows]
+            chosen.append(own.stored(own.rows(np.arange(len(own)))) + first)
+            problems |= {number + first: problem for number, problem in found.items() if passes}
+            if 0 < passes < 1:
+                excess[leaf.name] = sum(map(len, rows)) - math.ceil(passes * len(own))
+        population = joined(populations) if populations else Population(0)
+        if sum(excess.values()) > max(1, _EXCESS * len(population)):
+            warnings.warn(
+                f"the mix takes more than was asked of the part {max(excess, key=excess.__getitem__)!r}: every bucket "
+                "must give at least one sample in each block, so that none is left out for good; use fewer buckets, "
+                "a larger block_size, or a larger total",
+                stacklevel=2,
+            )
+        return Block(population, chosen=np.concatenate(chosen), unplanned=problems)
+
+    def columns(self, cut: Cut, columns: Sequence[Column]) -> list[Any]:
+        raise TypeError("a mix's parts each have columns of their own")
+
+    def key(self) -> Any:
+        keys = [part.source.key() for part in self._parts]
+        return None if None in keys else ["mix", keys, self._amounts]
+
+    def epoch_facts(self) -> dict[str, Any]:
+        inner = [part.source.epoch_facts() for part in self._parts]
+        return {"the mix's amounts (a digest)": digest(self._amounts, inner)}
+
+    def wrapped(self, wrap: Callable[[Source], Source]) -> Source:
+        return Mix([part._replace(source=part.source.wrapped(wrap)) for part in self._parts], self._amounts, self._seed)
+
+    def evaluation(self) -> Source:
+        parts = [part._replace(source=part.source.evaluation()) for part in self._parts]
+        return Mix(parts, self._amounts.once(), self._seed)
+
+    def complete(self, numbers: Array, samples: list[Any]) -> None:
+        leaves = self._leaf_of(numbers)
+        for at in set(leaves.tolist()):
+            places = np.flatnonzero(leaves == at)
+            own = [samples[place] for place in places]
+            self._leaves[at].source.complete(numbers[places] - self.shards.firsts[at], own)
+            for place, sample in zip(places, own):
+                samples[place] = sample
+
+    def pipes(self, number: int) -> Sequence[Pipe]:
+        return self._leaves[int(self._leaf_of(number))].pipes
+
+    def notes(self, numbers: Array) -> dict[str, list[Any]]:
+        return {"__source__": [self._leaves[at].name for at in self._leaf_of(numbers).tolist()]}
+
+    def shares(self, request: Request, read: Callable[[], Population]) -> dict[Any, dict[str, float]]:
+        known, population = self._worked_out(request), read()
+        rows = population.rows(np.arange(len(population)))
+        leaves, sizes = self._leaf_of(population.stored(rows)), population.true_sizes
+        if not self._unit:
+            real = np.bincount(leaves, minlength=len(self._leaves))
+        elif sizes is not None:
+            real = np.bincount(leaves, sizes.columns()[2][rows], len(self._leaves))
+        else:  # a plan that needs no lengths has none, and goes by each leaf's mean
+            real = np.bincount(leaves, minlength=len(self._leaves)) * known.sizes[:, 1] / known.sizes[:, 0]
+        stored = known.sizes[:, self._unit]
+        starts = np.cumsum([0, *(len(part.source.leaves()) for part in self._parts[:-1])])
+        asked, real, stored = (np.add.reduceat(each, starts) for each in (stored * known.passes, real, stored))
+        return {
+            part.name: {
+                "asked_share": float(a / asked.sum()),
+                "real_share": float(r / real.sum()),
+                "passes": float(a / s),
+            }
+            for part, a, r, s in zip(self._parts, asked, real, stored)
+        }
+
+    @property
+    def _unit(self) -> int:
+        """The column of the leaves' sizes that shares count."""
+        return int(self._amounts.by == "length")
+
+    def _leaf_of(self, numbers: Any) -> Any:
+        return self.shards.firsts.searchsorted(numbers, "right") - 1
+
+    def _stored(self, request: Request) -> int:
+        """Parts that are cut from the same shards share their rows."""
+        return sum({id(leaf.source.shards): leaf.source.extent(request) for leaf in self._leaves}.values())
+
+    def _worked_out(self, request: Request) -> _Known:
+        if (known := self._known) is None or known.measure != request.measure:
+            self._whole, small = {}, self._stored(request) <= BLOCK_SIZE
+            sizes = np.array([sum(self._sizes(at, request, small)) for at in range(len(self._leaves))])
+            self._known = known = _Known(request.measure, sizes, self.leaf_passes(sizes))
+        return known
+
+    def _sizes(self, at: int, request: Request, small: bool) -> Iterator[Array]:
+        """A leaf's samples and their length, block by block. Those of a large mix are kept, like a plan's counts."""
+        source, counted = self._leaves[at].source, request
+        if request.measure is None and self.weighs_length():
+            counted = replace(request, measure=Measure(measures="length"))
+        blocks = -(-source.extent(counted) // BLOCK_SIZE)
+
+        def count(number: int) -> Tally:
+            block = source.block(Cut(number, blocks), counted)
+            if small and counted is request:
+                self._whole[at] = block
+            population = block.sound()[0]
+            length = 0 if population.sizes is None else population.member_sizes().columns()[2].sum()
+            return {"size": np.array([len(population), length], float)}
+
+        key = [source.key(), counted.measure.column if counted.measure else "no sizes", "size", blocks]
+        tallies = Tallies(None if small or None in key else key, blocks, source.shards.counts_folder())
+        return (tally["size"] for tally in tallies.gather(count))
+
+    def _leaf_block(self, at: int, request: Request, cut: Cut) -> Block:
+        return (cut.of == 1 and self._whole.get(at)) or self._leaves[at].source.block(cut, request)
+
+    def _sound(self, at: int, request: Request, cut: Cut) -> Population:
+        return self._leaf_block(at, request, cut).sound()[0]

@@ -1,0 +1,85 @@
+"""`mix`: several planned datasets as one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import webdataset as wds
+
+from ...catalog.mixing.amounts import Amounts
+from ...catalog.mixing.mix import Mix, Part
+from ...core.checks import whole
+from ...plans.population import Shuffle
+from ..ranks import Ranks
+from .dataset import PlannedDataset, flattened
+from .pipes import require_kept_count
+
+
+def mix(
+    parts: Mapping[Any, PlannedDataset],
+    *,
+    repeats: Mapping[Any, float] | float | None = None,
+    weights: Mapping[Any, float] | Sequence[float] | None = None,
+    temperature: float | None = None,
+    by: str = "samples",
+    total: float | None = None,
+    seed: int = 0,
+    shuffle: Shuffle = True,
+    rank: int | None = None,
+    world_size: int | None = None,
+) -> PlannedDataset:
+    """A planned dataset that blends named ones, evenly over the epoch and the ranks. Its batches carry `__source__`.
+
+    With 2.5 passes over a part, each sample comes 2 or 3 times, and they take turns at the third from epoch to
+    epoch. A step such as `.decode()` on a part applies to that part. Give at most one of the first three.
+
+    Args:
+        repeats: passes over each part in an epoch; 1 for a part that is not named.
+        weights: each part's share.
+        temperature: shares in proportion to size ** (1 / temperature); `math.inf` makes them equal.
+        by: what shares count: "samples", or "length" (tokens, seconds or frames, as the stage measures them).
+        total: the epoch's size in that unit; by default, the sum of the parts' sizes.
+        seed, shuffle: the mix's own apply, and not its parts'.
+        rank, world_size: by default, those that the parts were given.
+
+        mix({"photos": photos, "art": art}, weights={"photos": 3, "art": 1}).compose(stage)
+    """
+    if not isinstance(parts, Mapping) or not parts:
+        raise TypeError('mix needs a dict of named datasets, as in mix({"photos": a, "art": b})')
+    datasets = {name: _checked(name, flattened(part)) for name, part in parts.items()}
+    amounts = Amounts.checked(list(datasets), repeats, weights, temperature, by, total)
+    own = [Part(name, dataset.source, tuple(dataset.pipeline[1:])) for name, dataset in datasets.items()]
+    if rank is None and world_size is None:
+        given = _distinct(dataset.ranks.given for dataset in datasets.values() if dataset.ranks.given)
+        if len(given) > 1:
+            raise ValueError(f"the parts were given different ranks, {given}; pass rank= and world_size= to mix")
+        rank, world_size = given[0] if given else (None, None)
+    handlers = _distinct(dataset.handler for dataset in datasets.values())
+    return PlannedDataset(
+        Mix(own, amounts, whole("seed", seed, 0)),
+        seed=seed,
+        shuffle=shuffle,
+        ranks=Ranks(rank, world_size),
+        handler=handlers[0] if len(handlers) == 1 else wds.reraise_exception,
+        block_size=min((dataset.block_size for dataset in datasets.values() if dataset.block_size), default=None),
+    )
+
+
+def _checked(name: Any, part: Any) -> PlannedDataset:
+    if not isinstance(part, PlannedDataset):
+        raise TypeError(
+            f"the part {name!r} must be ws.IndexedShards or a mix, not {type(part).__name__}; "
+            "streams are blended with wds.RandomMix"
+        )
+    if part.batching is not None or part.repetitions != 1:
+        raise ValueError(f"the part {name!r} has a stage or a repeat; put the stage on the mix, and pass repeats=")
+    require_kept_count(part.pipeline[1:], f"in the part {name!r} of a mix")
+    return part
+
+
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    found: list[Any] = []
+    for value in values:
+        found += [] if value in found else [value]
+    return found
