@@ -10,7 +10,18 @@ import torch
 
 from .measure import MISSED
 
-NAMES = ["regressions", "images", "reading", "plans", "media", "remote", "speech_training", "peers"]
+NAMES = [
+    "regressions",
+    "images",
+    "reading",
+    "plans",
+    "shuffle",
+    "mixing",
+    "media",
+    "remote",
+    "speech_training",
+    "peers",
+]
 
 
 def main():

@@ -62,11 +62,12 @@ def _warn(error: Exception) -> bool:
     return True
 
 
-def open_shards(arguments: argparse.Namespace, seed: int = 0) -> IndexedShards:
+def open_shards(
+    arguments: argparse.Namespace, seed: int = 0, urls: list[str] | None = None, **more: Any
+) -> IndexedShards:
     """Bad samples and shards are reported and passed over, since the aim is to look."""
-    return IndexedShards(
-        arguments.shards, seed=seed, rank=0, world_size=1, index_dir=arguments.index_dir, handler=_warn
-    )
+    options = {"rank": 0, "world_size": 1, "index_dir": arguments.index_dir, "handler": _warn}
+    return IndexedShards(urls or arguments.shards, seed=seed, **options, **more)
 
 
 def make_buckets(arguments: argparse.Namespace, sizes: Callable[[], Sizes]) -> Any:

@@ -9,7 +9,8 @@ import re
 from pathlib import Path
 
 from ..training.dry_run import plan_report
-from .options import add_shard_arguments, add_stage_arguments, make_buckets, make_stage, open_shards, size_spec
+from .datasets import add_dataset_arguments, open_dataset
+from .options import add_shard_arguments, add_stage_arguments, make_buckets, make_stage, size_spec
 from .plot import plot_plan
 from .sizes_csv import read_sizes
 
@@ -17,6 +18,7 @@ from .sizes_csv import read_sizes
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shard_arguments(parser, "shards, or one CSV with columns among height, width and length (or frames, duration)")
     add_stage_arguments(parser)
+    add_dataset_arguments(parser)
     add = parser.add_argument
     add("--ranks", "--world-size", type=int, default=1)
     add("--workers", "--num-workers", type=int, default=0, help="on each rank, for the with_epoch value")
@@ -33,8 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
             raise ValueError("pass one CSV of sizes at a time")
         shards, sizes = None, functools.cache(lambda: read_sizes(Path(first), arguments.encoding))
     else:
-        shards = opened = open_shards(arguments)
-        sizes = functools.cache(lambda: opened.sizes(size_spec(arguments.size)))
+        shards = opened = open_dataset(arguments)
+        sizes = functools.cache(lambda: opened.some_sizes(size_spec(arguments.size)))
     buckets = make_buckets(arguments, sizes)
     stage = make_stage(arguments, buckets)
     report = plan_report(shards or sizes(), stage, world_size=arguments.ranks, num_workers=arguments.workers)
@@ -42,5 +44,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.save_buckets:
         buckets.save(arguments.save_buckets)
     if arguments.plot:
-        plot_plan(shards.compose(stage).sizes() if shards else sizes(), report, Path(arguments.plot))
+        plot_plan(shards.compose(stage).some_sizes() if shards else sizes(), report, Path(arguments.plot))
     return 0

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     shards = open_shards(arguments, arguments.seed)
-    buckets = make_buckets(arguments, lambda: shards.sizes(size_spec(arguments.size) or arguments.field))
+    buckets = make_buckets(arguments, lambda: shards.some_sizes(size_spec(arguments.size) or arguments.field))
     if measures(buckets) == "length":
         raise ValueError("preview shows images and video; for lengths use `wds-stages plan --plot`")
     # One frame from the middle stands for a clip, and a still image is its own.

@@ -65,7 +65,7 @@ class StreamCourse:
         reached = stream.begin + pace.taken(start + 1) * ranks - 1
         reached = max(reached, place + _LEAST_STRETCH) if self.blocks.recipe.blocks == 1 else reached
         piece = stream.piece(reached if end is None else min(reached, end - 1))
-        stop = last if piece.stop == end else min(last, pace.within((piece.stop - stream.begin) // ranks))
+        stop = last if piece.stop == end else pace.within((piece.stop - stream.begin) // ranks, last)
         share, over = None, 0 if end is None else end - stream.begin - pace.taken(last) * ranks
         if stop > start:
             forms, form = pace.forms(start, stop)

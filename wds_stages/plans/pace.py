@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import sys
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -20,8 +21,8 @@ class Pace(Protocol):
     def taken(self, steps: int) -> int:
         """The samples in the first `steps` batches."""
 
-    def within(self, samples: int) -> int:
-        """How many whole batches so many samples fill."""
+    def within(self, samples: int, most: int = sys.maxsize) -> int:
+        """How many whole batches so many samples fill, up to `most`."""
 
     def forms(self, start: int, stop: int) -> tuple[Sequence[Step], Array]:
         """Some forms, and the one that each of these steps has."""
@@ -43,10 +44,10 @@ class Walk:
             self._taken.append(self._taken[-1] + form.batch_size)
         return self._taken[steps]
 
-    def within(self, samples: int) -> int:
-        while self._taken[-1] <= samples:
+    def within(self, samples: int, most: int = sys.maxsize) -> int:
+        while self._taken[-1] <= samples and len(self._form) < most:
             self.taken(len(self._taken))
-        return bisect.bisect_right(self._taken, samples) - 1
+        return min(most, bisect.bisect_right(self._taken, samples) - 1)
 
     def forms(self, start: int, stop: int) -> tuple[Sequence[Step], Array]:
         self.taken(stop)
@@ -75,11 +76,11 @@ class Rounds:
         rounds, more = divmod(steps, len(self._choices))
         return rounds * self._round + int(self._sizes[self.forms(steps - more, steps)[1]].sum())
 
-    def within(self, samples: int) -> int:
+    def within(self, samples: int, most: int = sys.maxsize) -> int:
         rounds, more = divmod(samples, self._round)
         start = rounds * len(self._choices)
         sizes = self._sizes[self.forms(start, start + len(self._choices))[1]]
-        return start + int(np.cumsum(sizes).searchsorted(more, "right"))
+        return min(most, start + int(np.cumsum(sizes).searchsorted(more, "right")))
 
     def forms(self, start: int, stop: int) -> tuple[Sequence[Step], Array]:
         rounds, place = np.divmod(np.arange(start, stop), len(self._choices))

@@ -43,6 +43,12 @@ class Report:
     balance: float  # the dearest rank's cost over the mean, averaged over steps
     buckets: list[BucketRow]
     advice: list[str] = field(default_factory=list)
+    blocks: int = 1  # with several, the buckets, the waste and the counts dropped and skipped are one block's
+    # The rest is known of shards only.
+    shards_per_batch: float | None = None
+    shards_in_20_steps: float | None = None  # on one rank
+    bytes_per_byte: float | None = None  # read from a server, for each byte used
+    parts: dict[Any, dict[str, float]] = field(default_factory=dict)  # of a mix
 
     @property
     def empty(self) -> float:
@@ -66,6 +72,19 @@ class Report:
             **{name: f"{getattr(self, name):.2%}" for name in ("cropped", "padded", "upscaled", "repeated")},
             "balance": f"{self.balance:.3f} (the dearest rank over the mean)",
         }
+        if self.blocks > 1:
+            facts["blocks"] = f"{self.blocks:,}; but for samples and steps, the figures are one block's"
+        if self.shards_per_batch is not None:
+            facts["mixing"] = (
+                f"{self.shards_per_batch:.1f} shards in a batch, {self.shards_in_20_steps:.1f} in 20 steps"
+            )
+            facts["reading"] = f"{self.bytes_per_byte:.2f} bytes from a server for each byte used"
+        if self.parts:
+            lines += ["", f"{'part':>18} {'asked':>10} {'real':>11} {'passes':>9}"]
+            for name, part in self.parts.items():
+                lines.append(
+                    f"{name!s:>18} {part['asked_share']:>10.2%} {part['real_share']:>11.2%} {part['passes']:>9.3g}"
+                )
         lines += ["", *(f"{name:<11}{text}" for name, text in facts.items())]
         return "\n".join(lines + [f"advice: {text}" for text in self.advice])
 

@@ -4,18 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import numpy as np
+
+from ..catalog.shard_list import ShardList
 from ..core.checks import whole
 from ..core.shape import Shape, Sizes
 from ..execution.planned.dataset import PlannedDataset
+from ..execution.planned.fetches import read_cost
 from ..execution.stage import Stage
+from ..plans.position import Position
+from ..plans.share import Share
 from ..rules.plan_epoch import population_of
 from ..rules.report import Report, make_report
+
+_PLACES = 32
 
 
 def plan_report(
     data: PlannedDataset | Sizes | Iterable[Shape], stage: Stage, *, world_size: int = 1, num_workers: int = 0
 ) -> Report:
     """What `wds-stages plan` prints: buckets, steps, waste, balance and advice. Nothing is decoded.
+
+    For a dataset of several blocks it also makes and keeps the counts that a run would.
 
     >>> import wds_stages as ws
     >>> plan_report(Sizes(length=[2, 4, 4, 4]), ws.bucket_batched(ws.LengthBuckets(), batch_size=4)).padded
@@ -26,7 +36,24 @@ def plan_report(
         return make_report(population_of(data, None, 0, True), stage, world_size, num_workers)[0]
     if data.batching is not None:
         raise ValueError("pass the shards without their stage, and the stage beside them")
-    census = data.compose(stage).shares.census()
-    report = make_report(census.population(0, 0), stage, world_size, num_workers)[0]
-    report.samples, report.skipped = report.samples + census.skipped(0), report.skipped + census.skipped(0)
+    dataset = data.compose(stage)
+    census, shards = dataset.shares.census(), dataset.source.shards
+    counts = census.counts()
+    block = int(counts.argmax())
+    report, plan = make_report(census.population(block, 0), stage, world_size, num_workers)
+    report.samples, report.skipped = int(counts.sum()) + census.skipped(block), report.skipped + census.skipped(block)
+    if len(counts) > 1:
+        whole_epoch = dataset.shares.course(Position(), world_size, None).stretch(Position(), 0)[0].length
+        report.with_epoch = round(report.with_epoch * whole_epoch / report.steps)
+        report.blocks, report.steps = len(counts), whole_epoch
+    share = plan.share(world_size // 2)
+    report.shards_per_batch, report.shards_in_20_steps = (_shards_met(share, shards, steps) for steps in (1, 20))
+    report.bytes_per_byte, report.parts = read_cost(share, shards).bytes_per_byte, census.shares
     return report
+
+
+def _shards_met(share: Share, shards: ShardList, steps: int) -> float:
+    """In so many steps in a row, on average over some places in the share."""
+    firsts = np.linspace(0, max(0, len(share) - steps), _PLACES, dtype=int)
+    spans = zip(share.bounds[firsts], share.bounds[np.minimum(firsts + steps, len(share))])
+    return float(np.mean([len(set(shards.starts.searchsorted(share.indices[a:b], "right"))) for a, b in spans]))

@@ -75,10 +75,11 @@ class PlannedDataset(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
 
     def sizes(self, size: SizeSpec = None) -> Sizes:
         """The sizes of the samples that pass `where`, for `AspectBuckets.fit`, `plan_report` and the like."""
-        settings = self.shares.settings
-        measure = (settings.measure if size is None else None) or Measure(size)
-        population = Census(replace(settings, measure=measure, answers={}), Recipe()).population(0, 0)
-        return replace(population, sizes=population.true_sizes).member_sizes()
+        return self._sizes(size, whole=True)
+
+    def some_sizes(self, size: SizeSpec = None) -> Sizes:
+        """The same for one block, which stands for a dataset too large to hold."""
+        return self._sizes(size, whole=False)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the shuffle, for a loader other than `ws.WebLoader`, which has a `set_epoch` of its own.
@@ -197,6 +198,14 @@ class PlannedDataset(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
                 yield begun.popleft(), NOTHING
             yield begun.pop() if exact else prepared.stretch, item
         yield from ((stretch, NOTHING) for stretch in begun)
+
+    def _sizes(self, size: SizeSpec, *, whole: bool) -> Sizes:
+        settings = self.shares.settings
+        settings = replace(settings, measure=(settings.measure if size is None else None) or Measure(size), answers={})
+        census = Census(settings, Recipe() if whole else settings.recipe())
+        found = (census.population(block, 0) for block in range(census.recipe.blocks))
+        population = next(filter(len, found), None) or Census(settings, Recipe()).population(0, 0)
+        return replace(population, sizes=population.true_sizes).member_sizes()
 
     def _epoch_now(self) -> int:
         run = CURRENT.get()  # set when this feeds a streamed pipeline under ws.WebLoader
