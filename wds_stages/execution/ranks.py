@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
@@ -14,27 +15,77 @@ from ..core.checks import whole
 from ..core.shape import Shape, Sizes
 from ..rules.epoch_length import EpochLength, streamed_length
 from ..rules.rule import HasRule
+from .launchers import launches, number
 
 T = TypeVar("T")
+Place: TypeAlias = tuple[int, int]  # (rank, world_size)
+
+# "process id:world size", left by `epoch_length` for the ranks that Lightning starts from this process.
+_LENGTH_NOTE = "WDS_STAGES_EPOCH_LENGTH_RANKS"
+
+# A trainer's data-parallel place, under the place of the process for which it holds.
+_trainers_place: dict[Place | None, Place] = {}
 
 
 def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def _process_place() -> Place | None:
+    """None where there are several ranks, and nothing says which this is."""
+    if has_group():
+        return dist.get_rank(), dist.get_world_size()
+    size, rank = number("WORLD_SIZE"), number("RANK")
+    # A script may set one of the two itself, and leave the other to its launcher.
+    for launch in launches():
+        if size in (None, launch.size) and (not rank or rank == launch.rank):
+            return launch.rank, launch.size
+    return None if rank or (size or 1) > 1 else (0, 1)
+
+
+def follow_trainer(place: Place | None) -> None:
+    """Makes a trainer's data-parallel place that of every dataset which was given none; None ends that.
+
+    It differs from the process's under tensor parallelism, and for a trainer on one device of a larger job.
+    """
+    _trainers_place.clear()
+    if place is not None and (own := _process_place()) != place:
+        _trainers_place[own] = place
+
+
+def _detected() -> Place | None:
+    own = _process_place()
+    place = _trainers_place.get(own, own)
+    if place == (0, 1) and not (has_group() and dist.get_world_size() > 1) and in_main_process():
+        _warn_if_one_of_several()
+    return place
+
+
+def _warn_if_one_of_several() -> None:
+    sizes = {launch.variable: launch.size for launch in launches()} or {"SLURM_NTASKS": number("SLURM_NTASKS") or 1}
+    name, size = max(sizes.items(), key=lambda item: item[1])
+    if size > 1:
+        warnings.warn(
+            f"{name} is {size}, but this process takes itself for rank 0 of 1 and reads all the data. To share "
+            "the data, start the tasks with srun, mpirun or torchrun and join them in one process group; "
+            "if it does run alone, pass world_size=1",
+            stacklevel=1,
+        )
+
+
 def detected_size() -> int:
-    return dist.get_world_size() if has_group() else int(os.environ.get("WORLD_SIZE", 1))
+    return (_detected() or (0, number("WORLD_SIZE") or 1))[1]
 
 
 class Ranks:
-    """A data-parallel rank and size: as given, else the process group's, else torchrun's variables.
+    """A data-parallel rank and size: as given, else the trainer's, the process group's or the launcher's.
 
-    A spawned worker has no process group, so pickling notes what the main process sees.
+    A spawned worker has no trainer and no process group, so pickling notes what the main process sees.
     """
 
     def __init__(self, rank: int | None = None, world_size: int | None = None) -> None:
-        self.given: tuple[int, int] | None = None
-        self._noted: tuple[int, int] | None = None
+        self.given: Place | None = None
+        self._noted: Place | None = None
         if world_size == 1 and rank is None:
             rank = 0
         if (rank is None) != (world_size is None):
@@ -45,23 +96,20 @@ class Ranks:
                 raise ValueError(f"rank must be below world_size, but they are {rank} and {world_size}")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"given": self.given, "_noted": self._from_group() or self._noted}
+        return {"given": self.given, "_noted": self._of_main_process()}
 
-    def get(self) -> tuple[int, int]:
+    def get(self) -> Place:
         """(rank, world_size)."""
-        if known := self.given or self._from_group() or self._noted:
-            return known
-        size = detected_size()
-        if size > 1 and "RANK" not in os.environ:
-            raise RuntimeError(
-                f"WORLD_SIZE is {size}, but there is no RANK and no process group yet, so every rank would read "
-                "the same data; start the process group first, or pass rank= and world_size="
-            )
-        return (int(os.environ["RANK"]) if size > 1 else 0), size
+        if place := self.given or self._of_main_process() or _detected():
+            return place
+        known, missing = ("WORLD_SIZE", "RANK") if number("RANK") is None else ("RANK", "WORLD_SIZE")
+        raise RuntimeError(
+            f"{known} is {number(known)}, but there is no {missing} and no process group yet, so every rank would "
+            "read the same data; start the process group first, or pass rank= and world_size="
+        )
 
-    @staticmethod
-    def _from_group() -> tuple[int, int] | None:
-        return (dist.get_rank(), dist.get_world_size()) if has_group() else None
+    def _of_main_process(self) -> Place | None:
+        return _detected() if not self.given and (has_group() or _trainers_place) else self._noted
 
 
 def in_main_process() -> bool:
@@ -104,5 +152,25 @@ def epoch_length(
     >>> epoch_length(1_281_167, 128, num_workers=8, world_size=8)
     EpochLength(per_worker=157, per_rank=1256)
     """
-    ranks = detected_size() if world_size is None else world_size
+    ranks = _size_for_lengths() if world_size is None else world_size
     return streamed_length(num_samples, batch_size, num_workers, ranks, sizes)
+
+
+def _size_for_lengths() -> int:
+    """Lightning's first process runs the script before it starts the others and sets WORLD_SIZE for them.
+
+    They must take as many steps as it does, so they use the size that it used.
+    """
+    size = detected_size()
+    parent, _, used = os.environ.get(_LENGTH_NOTE, "").partition(":")
+    if _process_place() is None and number("LOCAL_RANK") and parent == str(os.getppid()):
+        if int(used) != size:
+            warnings.warn(
+                f"epoch_length was called before Lightning started its {size} ranks, so it counts {used} on each of "
+                f"them and an epoch is too long; pass world_size={size}, or call it in train_dataloader",
+                stacklevel=3,
+            )
+        return int(used)
+    if not has_group():
+        os.environ[_LENGTH_NOTE] = f"{os.getpid()}:{size}"
+    return size
