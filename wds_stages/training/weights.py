@@ -3,39 +3,86 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, overload
 
 import torch
 import torch.distributed as dist
 
 from ..execution.ranks import has_group
 
+Batch: TypeAlias = Mapping[str, Any]
 
-def sum_over_ranks(value: int, group: Any = None) -> int:
+
+def sum_over_ranks(value: float, group: Any = None) -> float:
     if not has_group():
         return value
-    # NCCL reduces only on the GPU.
-    on_gpu = "nccl" in str(dist.get_backend(group)) and "gloo" not in str(dist.get_backend(group))
-    total = torch.tensor([value], device="cuda" if on_gpu else "cpu")
+    # Such as "cpu:gloo,cuda:nccl". NCCL alone reduces only on the GPU.
+    devices = [part.partition(":")[0] for part in dist.get_backend_config(group).split(",")]
+    total = torch.tensor([value], dtype=torch.float64, device="cpu" if "cpu" in devices else devices[0])
     dist.all_reduce(total, group=group)
-    return int(total)
+    return float(total)
 
 
-def loss_weight(batch: Mapping[str, Any], *, group: Any = None) -> torch.Tensor:
+def mean_factor(count: float, group: Any = None) -> float:
+    """What makes DDP's mean of the ranks' sums a mean over all their items, of which this rank has `count`."""
+    total = sum_over_ranks(count, group)
+    return (dist.get_world_size(group) if has_group() else 1) / total if total else 0.0
+
+
+@overload
+def loss_weight(batch: Batch, *, counts: Any = None, group: Any = None) -> torch.Tensor: ...
+@overload
+def loss_weight(batch: Sequence[Batch], *, counts: Any = None, group: Any = None) -> list[torch.Tensor]: ...
+def loss_weight(batch: Any, *, counts: Any = None, group: Any = None) -> Any:
     """One weight a sample, such that DDP's gradient of `(losses * weights).sum()` is the mean over the real
     samples of all ranks. Repeats weigh 0.
 
     It sums one number over the ranks of `group` (by default all), so each must call it at each step.
 
-    >>> loss_weight({"__real__": torch.tensor([True, True, False])})
+    >>> batch = {"__real__": torch.tensor([True, True, False])}
+    >>> loss_weight(batch)
     tensor([0.5000, 0.5000, 0.0000])
+
+    `counts` is each sample's number of tokens, or the name of a field that holds it. `losses` are then each
+    sample's mean over its own tokens, and the result is the mean over all real tokens.
+
+    >>> loss_weight(batch, counts=[1, 3, 1])
+    tensor([0.2500, 0.7500, 0.0000])
+
+    Given the list of batches of one accumulated step (and a list of counts), it returns a list of weights.
+    Add up the batches' gradients, and do not divide by their number.
+
+    >>> loss_weight([batch, batch])
+    [tensor([0.2500, 0.2500, 0.0000]), tensor([0.2500, 0.2500, 0.0000])]
     """
+    if not isinstance(batch, (list, tuple)):
+        return loss_weight([batch], counts=[counts], group=group)[0]
+    counts = [counts] * len(batch) if counts is None or isinstance(counts, str) else list(counts)
+    if len(counts) != len(batch):
+        raise ValueError(f"for {len(batch)} batches, counts must be a list of {len(batch)}, not of {len(counts)}")
+    items = [_real_items(*pair) for pair in zip(batch, counts)]
+    factor = mean_factor(sum(float(each.sum()) for each in items), group)
+    return [each * factor for each in items]
+
+
+def _real_items(batch: Any, counts: Any) -> torch.Tensor:
     if not isinstance(batch, Mapping) or "__real__" not in batch:
         raise TypeError("loss_weight needs a stage's dict batch, which has __real__")
-    real = torch.as_tensor(batch["__real__"])
-    ranks = dist.get_world_size(group) if has_group() else 1
-    return real.float() * (ranks / max(1, sum_over_ranks(int(real.sum()), group)))
+    real = torch.as_tensor(batch["__real__"]).float()
+    if counts is None:
+        return real
+    if isinstance(counts, str) and counts not in batch:
+        raise ValueError(f"counts names the field {counts!r}, but the batch has only {', '.join(map(str, batch))}")
+    counts = torch.as_tensor(batch[counts] if isinstance(counts, str) else counts).detach()
+    if counts.shape != real.shape:
+        raise ValueError(
+            f"counts must be one number for each of the batch's {len(real)} samples, but has the shape "
+            f"{tuple(counts.shape)}; for a mask, pass mask.sum(1)"
+        )
+    if not (counts.isfinite() & (counts >= 0)).all():
+        raise ValueError(f"counts must be 0 or more, not {counts.tolist()}")
+    return real.to(counts.device) * counts.float()
 
 
 @contextlib.contextmanager
