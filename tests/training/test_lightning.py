@@ -1,72 +1,245 @@
 import json
-from pathlib import Path
+from functools import partial
 
+import lightning
 import pytest
+import pytorch_lightning
+import torch
 
 import wds_stages as ws
 from tests.helpers import ROOT, all_keys, run, streamed
+from tests.scripts.with_lightning import Model, Notes, module, trainer_for
+from tests.training.tokens import job_results, token_data, token_shards, tokens
+from wds_stages.lightning import ExactResume, ShardDataModule
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("lightning")]
 SCRIPT = ROOT / "tests/scripts/with_lightning.py"
+COUNT, STEPS = 23, 4  # an epoch's, with a global batch size of 6
 
 
-def logs(folder):
-    return [list(map(json.loads, path.read_text().splitlines())) for path in sorted(folder.glob("rank-*.jsonl"))]
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return token_shards(tmp_path_factory.mktemp("tokens"), COUNT)
 
 
-def training(log):
-    return [entry for entry in log if entry[0] == "train"]
+@pytest.fixture(scope="module")
+def launch(folder, tmp_path_factory):
+    run(SCRIPT, folder, out := tmp_path_factory.mktemp("lightning"), warm=True)
+    return out
 
 
-def validated(ranks, epoch):
-    return sorted(key for log in ranks for kind, at, keys in log if (kind, at) == ("val", epoch) for key in keys)
+@pytest.fixture(scope="module")
+def jobs(launch):
+    return job_results(launch)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
-def test_two_ranks_resume_mid_epoch_to_the_same_batches_and_validate_every_epoch(shards, tmp_path, strategy):
-    whole, resumed, folder = tmp_path / "whole", tmp_path / "resumed", Path(shards[0]).parent
-    whole.mkdir()
-    resumed.mkdir()
-    run(SCRIPT, folder, whole, strategy, 2)
-    run(SCRIPT, folder, resumed, strategy, 2, whole / "step=3.ckpt")
-    assert len(logs(whole)) == 2
-    assert [training(log) for log in logs(resumed)] == [training(log)[3:] for log in logs(whole)]
+def keys_of(*logs, epoch=0):
+    return sorted(key for log in logs for at, _, keys, _ in log if at == epoch for key in keys)
+
+
+def test_two_ranks_stopped_by_max_steps_go_on_with_the_next_batch(jobs):
+    ranks = jobs["stopped_by_max_steps"]
+    for (whole, _, weights), (first, *_), (rest, _, resumed_weights) in ranks:
+        assert (len(first), first + rest, resumed_weights) == (3, whole, weights)
     for epoch in (0, 1):
-        batches = [entry[2][1] for log in logs(whole) for entry in training(log) if entry[1] == epoch]
-        assert sorted(key for keys, real, *_ in batches for key, mark in zip(keys, real) if mark) == all_keys(86)
-        assert validated(logs(whole), epoch) == validated(logs(resumed), epoch) == all_keys(86)
-    if strategy == "ddp":
-        assert "Lightning cannot follow" in run(
-            SCRIPT, folder, resumed, "auto", 1, whole / "step=3.ckpt", succeeds=False
-        )
+        assert keys_of(*(rank[0][0] for rank in ranks), epoch=epoch) == all_keys(COUNT)
 
 
-@pytest.fixture
-def fit(shards, tmp_path):
-    from tests.scripts import with_lightning
-
-    def fit(name, checkpoint=None, **options):
-        (tmp_path / name).mkdir()
-        checkpoint = checkpoint and tmp_path / "whole" / checkpoint
-        with_lightning.fit(Path(shards[0]).parent, tmp_path / name, checkpoint=checkpoint, workers=0, **options)
-        return training(*logs(tmp_path / name))
-
-    return fit
+def test_each_validation_set_is_seen_once_in_each_epoch(jobs):
+    first, second = (rank[2][1] for rank in jobs["stopped_by_max_steps"])
+    for name, count in (("epoch 1, set 0", COUNT), ("epoch 1, set 1", 8)):
+        assert sorted(first[name] + second[name]) == all_keys(count)
 
 
-def test_checkpoints_at_every_kind_of_place(fit):
-    whole = fit("whole")
-    steps = len(whole) // 2
-    assert [entry[2][1] for entry in whole[:steps]] != [entry[2][1] for entry in whole[steps:]]
-    for name, done in [("end-epoch=0", steps), *((f"step={n}", n) for n in (steps - 1, steps, steps + 1))]:
-        assert fit(name, f"{name}.ckpt") == whole[done:], name
+def test_a_checkpoint_from_two_ranks_is_refused_on_one_in_mid_epoch_but_not_at_an_epochs_end(folder, launch):
+    with pytest.raises(ValueError, match="Lightning cannot follow"):
+        trainer_for(max_epochs=2).fit(Model(), module(folder), ckpt_path=launch / "stopped_by_max_steps/3.ckpt")
+    trainer_for(max_steps=3 * STEPS).fit(
+        model := Model(), module(folder), ckpt_path=launch / "stopped_by_max_steps/-1.ckpt"
+    )
+    assert keys_of(model.seen, epoch=2) == all_keys(COUNT)
 
 
-def test_a_streamed_schedule_keeps_its_step(fit, shards):
-    def builder(folder, batch_size):
-        stage = ws.multiscale_batched(ws.MultiScale(16, 2, divisor=4), transform=ws.fit_image(output="tensor"))
-        return streamed(shards).compose(stage)
+def test_predict_gives_each_sample_once(jobs):
+    assert sorted(jobs["predict"][0] + jobs["predict"][1]) == all_keys(COUNT)
 
-    for name, checkpoint, first in [("whole", None, 0), ("middle", "step=7.ckpt", 7), ("end", "end-epoch=0.ckpt", 5)]:
-        log = fit(name, checkpoint, builder=builder, steps=5)
-        assert [(step, batch[3]) for *_, (step, batch) in log] == [(n, n) for n in range(first, 10)]
+
+def test_a_planned_batch_sampler_is_not_split_again_and_resumes(jobs):
+    ranks = jobs["batch_sampler"]
+    assert all(first + rest == whole for whole, first, rest, _ in ranks), "has fit_loop._data_fetcher changed?"
+    assert [keys_of(ranks[0][0], ranks[1][0], epoch=epoch) for epoch in (0, 1)] == [all_keys(COUNT)] * 2
+    assert [keys for *_, keys, _ in ranks[0][0][:STEPS]] != [keys for *_, keys, _ in ranks[0][0][STEPS:]]
+    assert sorted(ranks[0][3] + ranks[1][3]) == all_keys(COUNT)
+
+
+def test_pytorch_lightning_takes_the_same_module(jobs):
+    assert keys_of(*jobs["other_name"]) == all_keys(COUNT)
+
+
+def test_tensor_parallel_ranks_get_the_same_batches(jobs):
+    first, second = jobs["tensor_parallel"]
+    assert first == second
+    assert keys_of(first[0]) == sorted(first[1]["epoch 0, set 0"]) == all_keys(COUNT)
+    assert len(first[0]) == STEPS
+
+
+def test_a_trainer_on_one_device_of_a_job_sees_all(jobs):
+    assert sorted(jobs["one_device_of_two"][0]["epoch 0, set 0"]) == all_keys(COUNT)
+
+
+def test_epoch_length_is_the_same_on_every_rank_of_lightnings_launcher(jobs):
+    (first, _, _), (second, has_rank, messages) = jobs["length_before_launch"]
+    assert (first, has_rank) == (second, False)
+    assert "pass world_size=2" in messages[0]
+
+
+def test_ddp_spawn(folder, tmp_path):
+    run(SCRIPT, folder, tmp_path, "spawn", warm=True)
+    assert keys_of(*(json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))) == all_keys(COUNT)
+
+
+class Everywhere(lightning.Callback):
+    """Saves at each place where a checkpoint can be made, as `{place}-{batches done}.ckpt`."""
+
+    def __init__(self, out):
+        self.out = out
+
+    def save(self, place, trainer, model, *_):
+        if not trainer.fit_loop._should_accumulate():
+            trainer.save_checkpoint(self.out / f"{place}-{len(model.seen)}.ckpt")
+
+    def setup(self, *_, **__):
+        for hook in ("on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end"):
+            setattr(self, hook, partial(self.save, hook))
+
+
+def resumes_exactly(out, data, checkpoints, stop=None, total=None, model=Model, **options):
+    """Whether each checkpoint of a run that stops at `stop` leads to the batches and weights of an unstopped one."""
+    total = total or {"max_epochs": 3}
+    trainer_for(**total, **options).fit(whole := model(), data())
+    trainer_for(**stop or total, **options, callbacks=Everywhere(out)).fit(model(), data())
+    found = sorted(out.glob(f"{checkpoints}.ckpt"))
+    assert found
+    for path in found:
+        trainer_for(**total, **options).fit(resumed := model(), data(), ckpt_path=path)
+        assert resumed.seen == whole.seen[int(path.stem.split("-")[1]) :], path.name
+        torch.testing.assert_close(resumed.layer.weight, whole.layer.weight, rtol=0, atol=0, msg=path.name)
+    return whole.seen
+
+
+@pytest.mark.parametrize("total", [{"max_epochs": 3}, {"max_steps": 9}], ids=["by epochs", "by steps"])
+@pytest.mark.parametrize("limit", [None, 3])
+@pytest.mark.parametrize("validated", [False, True])
+def test_checkpoints_at_every_kind_of_place(folder, tmp_path, total, limit, validated):
+    data, end = partial(module, folder, partial(token_data, folder) if validated else None), limit or STEPS
+    for stop in (end, end + 2):
+        (out := tmp_path / str(stop)).mkdir()
+        resumes_exactly(out, data, f"*-{stop}", {"max_steps": stop}, total, limit_train_batches=limit)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"accumulate_grad_batches": 2},
+        {"val_check_interval": 2},
+        {"limit_train_batches": 0.75},
+        {"reload_dataloaders_every_n_epochs": 1},
+        {"model": partial(Model, asks_for_length=True)},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_resume_with_other_settings(folder, tmp_path, options):
+    data, steps = partial(module, folder, partial(token_data, folder)), 6 // options.get("accumulate_grad_batches", 1)
+    resumes_exactly(tmp_path, data, "*-[46]", {"max_steps": steps}, **options)
+
+
+def test_a_map_style_dataset_resumes(tmp_path):
+    rows = [{"input_ids": torch.tensor(tokens(row)[:3]), "__key__": row} for row in range(COUNT)]
+    data = partial(ShardDataModule, lambda: [row | {"__key__": str(row["__key__"])} for row in rows])
+    resumes_exactly(tmp_path, partial(data, global_batch_size=6, num_workers=1), "*epoch_end-[46]", {"max_steps": 6})
+
+
+def test_a_loader_given_straight_to_the_trainer_resumes_with_the_callback(folder, tmp_path):
+    def fit(checkpoint=None, **options):
+        trainer = trainer_for(**{"callbacks": ExactResume()} | options)
+        trainer.fit(model := Model(), ws.WebLoader(token_data(folder, 6)), ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return model.seen
+
+    assert fit(max_steps=9) == fit(max_steps=2) + fit(tmp_path / "last.ckpt", max_steps=9)
+    with pytest.warns(UserWarning, match="add the callback"):
+        fit(tmp_path / "last.ckpt", max_steps=10, callbacks=None)
+
+
+def test_short_epochs_resume(folder, tmp_path):
+    seen = resumes_exactly(tmp_path, partial(module, folder, steps=3), "*epoch_end-*", {"max_steps": 7})
+    assert sorted(key for _, _, keys, _ in seen[:STEPS] for key in keys) == all_keys(COUNT)
+
+
+def scheduled(source, batch_size):
+    stage = ws.multiscale_batched(ws.MultiScale(16, batch_size, divisor=4), transform=first_tokens)
+    return source.decode().compose(stage)
+
+
+def first_tokens(sample, shape, rng):
+    return {"input_ids": sample["npy"][:3]}
+
+
+def test_a_streamed_schedule_keeps_its_step(folder, tmp_path):
+    def fit(checkpoint=None, **options):
+        builder = partial(scheduled, streamed(f"{folder}/part-{{000..002}}.tar"))
+        data = ShardDataModule(builder, global_batch_size=2, steps=5)
+        trainer_for(max_epochs=2, **options).fit(model := Model(), data, ckpt_path=checkpoint)
+        return [step for *_, step in model.seen]
+
+    assert fit(callbacks=Everywhere(tmp_path), reload_dataloaders_every_n_epochs=1) == list(range(10))
+    assert fit(tmp_path / "on_train_batch_end-7.ckpt") == [7, 8, 9]
+    assert fit(tmp_path / "on_train_epoch_end-5.ckpt") == [5, 6, 7, 8, 9]
+
+
+def test_a_stream_with_no_length_does_not_start_its_schedule_again(folder, tmp_path):
+    data = ShardDataModule(partial(scheduled, streamed(f"{folder}/part-{{000..002}}.tar")), global_batch_size=2)
+    trainer_for(max_steps=3, callbacks=Everywhere(tmp_path)).fit(Model(), data)
+    trainer_for(max_steps=5).fit(model := Model(), data, ckpt_path=tmp_path / "on_train_end-3.ckpt")
+    assert [step for *_, step in model.seen] == [4, 5]  # Lightning had fetched one ahead
+
+
+def test_a_reload_calls_the_builder_again_and_the_schedule_goes_on(folder):
+    def builder():
+        return scheduled(ws.IndexedShards(folder), 8 >> trainer.current_epoch)
+
+    trainer = trainer_for(max_epochs=3, reload_dataloaders_every_n_epochs=1)
+    trainer.fit(model := Model(), ShardDataModule(builder))
+    assert [keys_of(model.seen, epoch=epoch) for epoch in range(3)] == [all_keys(COUNT)] * 3
+    lengths = [sum(at == epoch for at, *_ in model.seen) for epoch in range(3)]
+    assert lengths[0] < lengths[1] < lengths[2]
+    assert [step for *_, step in model.seen] == list(range(sum(lengths)))
+
+
+def test_an_epoch_may_begin_on_other_shards_after_a_resume(folder, tmp_path):
+    (trainer := trainer_for(max_steps=STEPS)).fit(Model(), module(folder))
+    trainer.save_checkpoint(tmp_path / "end.ckpt")
+    trainer_for(max_epochs=2).fit(model := Model(), module(f"{folder}/part-000.tar"), ckpt_path=tmp_path / "end.ckpt")
+    assert keys_of(model.seen, epoch=1) == all_keys(8)
+
+
+@pytest.mark.parametrize("form", ["dict of builders", "builder of a list"])
+def test_several_sets_in_other_forms(folder, form):
+    sets = {"all": partial(token_data, folder, 4), "part": partial(token_data, f"{folder}/part-000.tar", 4)}
+    data = ShardDataModule(val=sets if form == "dict of builders" else lambda: [build() for build in sets.values()])
+    trainer_for().validate(model := Model(), data, verbose=False)
+    assert [sorted(keys) for keys in model.evaluated.values()] == [all_keys(COUNT), all_keys(8)]
+
+
+@pytest.mark.parametrize("package", [lightning, pytorch_lightning], ids=lambda package: package.__name__)
+def test_under_either_name_a_batch_reaches_the_models_own_hooks_whole(folder, package):
+    class Hooked(Notes, package.LightningModule):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch | {"moved": True}
+
+        def predict_step(self, batch):
+            return batch["moved"], type(batch["__shape__"]), batch["__real__"].sum()
+
+    outputs = trainer_for(package).predict(Hooked(), ShardDataModule(test=partial(token_data, folder, 6)))
+    assert {output[:2] for output in outputs} == {(True, ws.Shape)}
+    assert sum(output[2] for output in outputs) == COUNT

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..execution.ranks import has_group
+from ..execution.ranks import detected_size, has_group
 from .weights import sum_over_ranks
 
 
 def even_steps(batches: Iterable[Any]) -> Iterator[Any]:
     """A rank that runs out repeats its last batch, marked as repeats, until all ranks have."""
-    if not has_group():
+    if not has_group() or detected_size() == 1:
         yield from batches
         return
     source, last, first = iter(batches), None, True

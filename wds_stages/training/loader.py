@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -120,9 +121,9 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         return self.progress.step()
 
     @property
-    def sampler(self) -> Progress:
+    def sampler(self) -> _ForLightning:
         """Where Lightning looks for `set_epoch`."""
-        return self.progress
+        return _ForLightning(self.progress)
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch. The epoch of a loaded state keeps its place."""
@@ -135,6 +136,7 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass goes on from `state`, on any number of workers and ranks. Other data is refused."""
         self.progress.load_state_dict(state)
+        self.progress.just_loaded = True
 
     def stats(self, *, seconds: bool = False) -> dict[str, Any]:
         """For this rank's current or last pass: batches, and samples emitted, repeated, dropped and skipped.
@@ -144,6 +146,23 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         `waiting_for_trainer`; and the training loop's `waiting_for_batches`.
         """
         return self.progress.stats(seconds)
+
+
+class _ForLightning:
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def set_epoch(self, epoch: int) -> None:
+        progress = self._progress
+        if progress.just_loaded and epoch > progress.epoch and progress.step():
+            warnings.warn(
+                f"the checkpoint is from step {progress.step()} of epoch {progress.epoch}, but Lightning goes on with "
+                f"epoch {epoch}, so data is skipped if max_steps stopped that run; add the callback "
+                "wds_stages.lightning.ExactResume() to the Trainer",
+                stacklevel=2,
+            )
+        progress.just_loaded = False
+        progress.set_epoch(epoch)
 
 
 def _hang_warning(dataset: Any) -> str | None:

@@ -17,6 +17,7 @@ class Progress(ABC):
 
     # Lightning reads the length before it loads a state, and so cannot follow an epoch whose length changes.
     resizable = True
+    just_loaded = False  # a state has been loaded, and Lightning has not yet chosen an epoch
 
     def __init__(self, steps: int | None) -> None:
         self.steps, self.counts = steps, Counts()

@@ -13,9 +13,10 @@ from ..execution.ranks import Ranks
 from ..plans.share import Share
 from ..rules.plan_epoch import plan_population, population_of
 from ..rules.rule import HasRule, rule_of
+from .map_style import ResumableSampler, SplitByRank
 
 
-class PlannedBatchSampler(Sampler[list[tuple[int, Shape, bool]]]):
+class PlannedBatchSampler(ResumableSampler, SplitByRank, Sampler[list[tuple[int, Shape, bool]]]):
     """A `batch_sampler` that follows `plan_epoch`. The dataset is indexed with (index, shape, real).
 
     >>> import wds_stages as ws
@@ -57,7 +58,7 @@ class PlannedBatchSampler(Sampler[list[tuple[int, Shape, bool]]]):
             facts = {"samples": len(self._population), "seed": self._population.seed, "plan": checksum}
             check_agreement(self._settings | facts, self._ranks.get()[1])
             self._agreed = True
-        for row in range(len(share)):
+        for row in range(self.first_step, len(share)):
             indices, real, shape = share.batch(row)
             yield [(index, shape, mark) for index, mark in zip(indices.tolist(), real.tolist())]
 

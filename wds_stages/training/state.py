@@ -15,6 +15,13 @@ VERSION = 2
 FIRST_RECIPE = Recipe(planner=1, blocks=1)
 
 
+def epoch_of(state: Any) -> int | None:
+    """The `epoch` of the loader that saved a state. None if it is not a loader's state."""
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        return None
+    return int(state["short_epoch"][0] if "short_epoch" in state else state["epoch"])
+
+
 class State(NamedTuple):
     """`data` must always agree with the loader's; `facts` only within an epoch."""
 
