@@ -15,6 +15,7 @@ NAMES = [
     "images",
     "reading",
     "plans",
+    "shapes",
     "shuffle",
     "mixing",
     "media",

@@ -3,7 +3,7 @@ import re
 import pytest
 from PIL import Image
 
-from tests.helpers import ROOT, run, shared, torchrun
+from tests.helpers import ROOT, read_streamed, run, shared, torchrun
 
 EXAMPLES = ROOT / "examples"
 pytestmark = pytest.mark.xdist_group("examples")
@@ -44,6 +44,14 @@ def test_streamed_training_learns(folder):
 @pytest.mark.parametrize("flags", [[], ["--multiscale"]], ids=["buckets", "multiscale"])
 def test_ddp_training_learns(folder, flags):
     assert falls(torchrun(2, EXAMPLES / "train_ddp.py", *flags, cwd=folder))
+
+
+def test_latents_are_cached_once_by_two_ranks_and_trained_on(tmp_path):
+    output = torchrun(2, EXAMPLES / "latents.py", shared("data/photos"), cwd=tmp_path)
+    assert falls(output) and output.count("on 240 latents") == 3
+    assert {path.name[:5] for path in tmp_path.glob("latents/*.wsidx")} == {"rank0", "rank1"}
+    keys = [sample["__key__"] for sample in read_streamed(tmp_path.glob("latents/*.tar"))]
+    assert sorted(keys) == [f"{number:09d}" for number in range(240)]
 
 
 def test_lightning_training_learns(folder):

@@ -18,6 +18,7 @@ from .media.patches import patch_collate
 from .media.video.fit import fit_video
 from .rules.buckets.aspect import AspectBuckets
 from .rules.buckets.assign import Buckets
+from .rules.buckets.exact import ExactBuckets
 from .rules.buckets.length import LengthBuckets
 from .rules.buckets.saved import load_buckets
 from .rules.buckets.video import VideoBuckets
@@ -25,6 +26,7 @@ from .rules.patch_grid import PatchGrid
 from .rules.plan_epoch import plan_epoch
 from .rules.schedules.multigrid import Multigrid
 from .rules.schedules.multiscale import MultiScale
+from .rules.schedules.progressive import Progressive
 from .rules.schedules.schedule import Schedule
 from .storage.tar_samples import tar_samples
 from .training.contact_sheet import contact_sheet
@@ -39,12 +41,14 @@ __all__ = [
     "AspectBuckets",
     "Buckets",
     "DataModule",
+    "ExactBuckets",
     "IndexedShards",
     "LengthBuckets",
     "MultiScale",
     "Multigrid",
     "PatchGrid",
     "PlannedBatchSampler",
+    "Progressive",
     "SampleError",
     "Schedule",
     "Shape",

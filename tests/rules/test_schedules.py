@@ -1,3 +1,5 @@
+import itertools
+import pickle
 import random
 from collections import Counter
 
@@ -5,7 +7,7 @@ import numpy as np
 import pytest
 
 import wds_stages as ws
-from tests.helpers import size_table
+from tests.helpers import all_keys, real_keys, size_table, write_samples
 from wds_stages import Multigrid, MultiScale, Shape
 
 BASE, MILESTONES = Shape(height=224, width=224, length=16), [0, 40, 65, 85, 100]
@@ -99,3 +101,49 @@ def test_epoch_length_simulates_a_budget():
 def test_epoch_length_refuses_multigrid():
     with pytest.raises(ValueError, match="steps"):
         ws.epoch_length(100, ws.multigrid_batched(Multigrid(BASE, 1, milestones=MILESTONES)), num_workers=0)
+
+
+def test_progressive_lists_its_stages_and_keeps_to_them():
+    schedule = ws.Progressive((64, 128), (200, 256), 4, steps=10, stages=3)
+    stages = {0: (Shape(64, 128), 24), 4: (Shape(128, 192), 8), 7: (Shape(192, 256), 4)}
+    assert {start: step[:2] for start, step in schedule.stages.items()} == stages
+    assert [schedule.at(step).batch_size for step in range(12)] == [24] * 4 + [8] * 3 + [4] * 5
+    assert schedule.shapes == [shape for shape, _ in stages.values()]
+    assert schedule.evaluation().at(0)[:2] == stages[7]
+    assert pickle.loads(pickle.dumps(schedule)).stages == schedule.stages
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((224, 128, 8), {"steps": 9}, "no larger"),
+        ((16, 128, 8), {"steps": 9}, "lower divisor"),
+        ((64, 128, 8), {"steps": 3}, "at least 4"),
+        ((64, 128, 8), {"steps": 9, "stages": 0}, "stages"),
+    ],
+)
+def test_bad_progressive(arguments, options, message):
+    with pytest.raises(ValueError, match=message):
+        ws.Progressive(*arguments, **options)
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_progressive_resumes_in_the_middle_of_a_stage(tmp_path, world_size):
+    schedule, urls = (
+        ws.Progressive(32, 64, 2, steps=12, stages=3, divisor=16),
+        write_samples(tmp_path, [{"a": b""}] * 60),
+    )
+
+    def loader(rank=0, world_size=1):
+        shards = ws.IndexedShards(urls, rank=rank, world_size=world_size)
+        return ws.WebLoader(shards.compose(ws.multiscale_batched(schedule)))
+
+    before = list(itertools.islice(first := loader(), 6))
+    ranks = [loader(rank, world_size) for rank in range(world_size)]
+    for each in ranks:
+        each.load_state_dict(first.state_dict())
+    epochs = [[list(each) for each in ranks] for _ in range(2)]
+    for batches in ([before, *epochs[0]], epochs[1]):
+        assert sorted(real_keys(itertools.chain(*batches))) == all_keys(60)
+    steps = [(batch["__step__"], batch["__shape__"]) for batch in before + epochs[0][0] + epochs[1][0]]
+    assert steps == [(step, schedule.at(step).shape) for step in range(len(steps))]

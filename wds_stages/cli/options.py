@@ -14,15 +14,16 @@ from ..core.errors import SKIP_HINT
 from ..core.shape import Sizes
 from ..execution.planned.indexed_shards import IndexedShards
 from ..execution.stage import Stage, bucket_batched
-from ..rules.buckets.aspect import AspectBuckets
+from ..rules.buckets.aspect import PICKS, AspectBuckets
+from ..rules.buckets.exact import ExactBuckets
 from ..rules.buckets.length import LengthBuckets
 from ..rules.buckets.saved import load_buckets
 from ..rules.buckets.video import VideoBuckets
 from ..rules.rule import REMAINDERS
 
 _BUCKETS = (
-    "aspect (see --area), sdxl, fit:COUNT, length, length:EDGE,EDGE,..., video, video:PRESET, HxW,HxW,... "
-    "or a saved .json file (default: by the data)"
+    "aspect (see --area), sdxl, fit:COUNT, length, length:EDGE,EDGE,..., video, video:PRESET, exact, exact:AXES, "
+    "HxW,HxW,... or a saved .json file (default: by the data)"
 )
 
 
@@ -44,6 +45,10 @@ def add_stage_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-side", type=int, help="default: half the side of the least area")
     add("--max-side", type=int, help="default: twice the side of the largest area")
     add("--step", type=int, default=64, help="sides are multiples of this (default: 64)")
+    add("--pick", choices=PICKS, default="largest", help="among the areas that a picture is large enough for")
+    add("--weights", type=float, nargs="+", help="for --pick random: one for each area")
+    add("--no-upscale", action="store_true", help="as kohya's bucket_no_upscale: pictures keep their size, or shrink")
+    add("--fps", type=float, help="for video: count frames at this rate")
     add("--pad-multiple", type=int, default=1, help="for lengths")
     add("--batch-size", type=int, help="on one rank (default: 16, unless there is a budget)")
     add("--budget", type=area, help="the most a batch may cost: pixels, tokens or seconds")
@@ -71,15 +76,23 @@ def open_shards(
 
 
 def make_buckets(arguments: argparse.Namespace, sizes: Callable[[], Sizes]) -> Any:
-    text = arguments.buckets or ("aspect" if arguments.area else _kind_for(sizes()))
+    tiered = arguments.pick != "largest" or arguments.weights or arguments.no_upscale
+    text = arguments.buckets or (
+        "aspect" if arguments.area or tiered else "video" if arguments.fps else _kind_for(sizes())
+    )
     kind, _, detail = text.partition(":")
+    if (tiered and kind != "aspect") or (arguments.fps is not None and kind != "video"):
+        raise ValueError(f"--pick, --weights and --no-upscale are for aspect buckets and --fps for video, not {text}")
     areas, step = arguments.area or [512 * 512], arguments.step
     if text.lower().endswith(".json"):
         return load_buckets(text)
     if kind == "aspect":
         low = arguments.min_side or max(step, int(math.sqrt(min(areas)) / 2 // step) * step)
         high = arguments.max_side or int(math.sqrt(max(areas)) * 2 // step) * step
-        return AspectBuckets.for_area(areas, min_side=low, max_side=max(low, high), step=step)
+        options = {"pick": arguments.pick, "weights": arguments.weights, "upscale": not arguments.no_upscale}
+        return AspectBuckets.for_area(areas, min_side=low, max_side=max(low, high), step=step, **options)
+    if kind == "exact":
+        return ExactBuckets(detail or "CHW")
     if kind == "sdxl":
         return AspectBuckets.sdxl()
     if kind == "fit" and (detail or "16").isdecimal():
@@ -88,7 +101,7 @@ def make_buckets(arguments: argparse.Namespace, sizes: Callable[[], Sizes]) -> A
         edges = [float(edge) if "." in edge else int(edge) for edge in detail.split(",") if edge]
         return LengthBuckets(edges or None, pad_multiple=arguments.pad_multiple)
     if kind == "video":
-        return VideoBuckets.preset(detail or "default")
+        return VideoBuckets.preset(detail or "default", fps=arguments.fps)
     if re.fullmatch(r"\d+x\d+(,\d+x\d+)*", text):
         return AspectBuckets([int(side) for side in pair.split("x")] for pair in text.split(","))
     raise ValueError(f"--buckets must be {_BUCKETS}, not {text!r}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,10 @@ class Item(NamedTuple):
     url: Any
     origin: tuple[int | str, ...]
     notes: Mapping[str, Any] | None = None  # what the batch says of it, besides its key and shard
+
+    def again(self, piece: int) -> Item:
+        """One of several uses of this sample, each with its own generator, and its own dict to change."""
+        return self._replace(sample=copy.copy(self.sample), origin=("piece", piece, *self.origin))
 
 
 class HandlerStop(Exception):

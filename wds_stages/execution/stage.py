@@ -12,9 +12,10 @@ from ..core.checks import function, whole
 from ..core.cost import Capacity, Cost
 from ..core.errors import Handler
 from ..core.failures import Failures
+from ..media.arrays.load import LoadArrays
 from ..media.collate import dict_collate
 from ..media.measure import Measure, SizeSpec
-from ..rules.buckets.assign import Buckets, measures
+from ..rules.buckets.assign import Buckets, measures, measuring
 from ..rules.by_epochs import EpochScheduleRule
 from ..rules.by_steps import StepScheduleRule
 from ..rules.fixed import FixedRule
@@ -60,7 +61,8 @@ class Stage:
         return Batches(StreamedPass(self.rule, self.buffer_bytes, finisher, run, told).batches(samples), run.counts)
 
     def finisher(self, counts: Counts, handler: Handler) -> Finisher:
-        return Finisher(self.transform, self.collate, self.seed, self.measure, Failures(handler), counts)
+        transform = LoadArrays(self.transform) if self.measure and self.measure.axes else self.transform
+        return Finisher(transform, self.collate, self.seed, self.measure, Failures(handler), counts)
 
     def evaluation(self) -> Stage:
         """This stage for evaluation: it drops nothing, and a multi-scale schedule keeps to its base."""
@@ -131,7 +133,10 @@ def bucket_batched(
     [[[1, 0], [2, 3]], [[4, 5, 6]]]
     """
     rule = rule_for(buckets, Capacity.checked(batch_size, budget, batch_multiple, cost), sync, remainder)
-    measure = Measure(size, measures(buckets), size_id=size_id).taken_by(transform)
+    measure = Measure(size, measures(buckets), size_id=size_id, **measuring(buckets))
+    if measure.fps is not None and hasattr(transform, "at_rate"):
+        transform = transform.at_rate(measure.fps)
+    measure = measure.taken_by(transform)
     return Stage(rule, transform, collate, seed, handler, measure, whole("buffer_bytes", buffer_bytes))
 
 

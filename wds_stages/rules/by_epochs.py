@@ -20,6 +20,7 @@ from ..plans.pace import Pace, Rounds, Walk
 from ..plans.plan import Plan
 from ..plans.population import PLANNER, Population
 from .grouping import Grouping, Ready, StreamPlace
+from .overrides import redefined
 from .rule import REMAINDERS, Rule
 from .schedules.schedule import Schedule
 
@@ -54,6 +55,8 @@ class EpochScheduleRule(Rule):
 
     def choices(self, planner: int) -> Sequence[Step] | None:
         """The steps that the schedule takes equally often and in any order, if that is all it does."""
+        if planner > 1 and redefined(self.schedule, "at", beside="choices"):
+            return None
         return getattr(self.schedule, "choices", None)
 
     @property

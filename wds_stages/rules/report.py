@@ -97,13 +97,17 @@ def make_report(population: Population, stage: HasRule, world_size: int, num_wor
         plan = rule.plan(rule.items(population), world_size, 0, 0, lambda *why: refused.update([why]) is None)
     counts, form, waste = plan.layout.count.ravel(), plan.form.ravel(), rule.waste(plan)
     held, batches = np.bincount(form, counts, len(plan.forms)), np.bincount(form, minlength=len(plan.forms))
-    sizes = plan.population.sizes and plan.population.sizes.take(plan.samples)
+    sizes = population.sizes and population.member_sizes()
+    try:
+        with_epoch = streamed_length(len(population) - len(refused), stage, num_workers, world_size, sizes).per_worker
+    except ValueError:  # each epoch of this schedule has a length of its own, and this is the first's
+        with_epoch = -(-len(plan) // max(1, num_workers))
     report = Report(
         samples=len(population),
         world_size=world_size,
         num_workers=num_workers,
         steps=len(plan),
-        with_epoch=streamed_length(len(plan.samples) + plan.dropped, stage, num_workers, world_size, sizes).per_worker,
+        with_epoch=with_epoch,
         cropped=waste.cropped,
         padded=waste.padded,
         upscaled=waste.upscaled,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,13 @@ class _FitVideo:
         if self.frames is not None:
             return wanted
         return wanted._replace(fps=wanted.fps or self.fps, stride=self.stride if self.stride > 1 else None)
+
+    def at_rate(self, fps: float) -> _FitVideo:
+        """For buckets that count frames at this rate."""
+        if self.fps not in (None, fps) or self.stride != 1:
+            own = f"fps={self.fps}" if self.fps else f"stride={self.stride}"
+            raise ValueError(f"the buckets count frames at fps={fps}, but fit_video has {own}; leave that out")
+        return replace(self, fps=fps)
 
     def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
         fields = fields_of(sample)

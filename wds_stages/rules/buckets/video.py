@@ -24,12 +24,15 @@ class VideoBuckets(Saveable):
     `side_multiple`. Frames are at most `max_frames` and `max_pixels` / area, lowered to the form
     `frame_multiple`·k + `frame_offset`. A still image is a clip of one frame.
 
+    With `fps`, a clip's length is the frames that it has at that rate, and `fit_video` samples it at that rate.
+
     >>> VideoBuckets.preset("fixed").assign(Shape(height=1080, width=1620, length=48))
     Shape(height=480, width=720, length=41)
     """
 
     kind = "video"
     measures: Measures = "picture"
+    fps: float | None = None
 
     def __init__(
         self,
@@ -40,7 +43,9 @@ class VideoBuckets(Saveable):
         side_multiple: int = 16,
         frame_multiple: int = 8,
         frame_offset: int = 1,
+        fps: float | None = None,
     ) -> None:
+        self.fps = None if fps is None else positive("fps", fps)
         self.max_frames = whole("max_frames", max_frames)
         self.max_pixels = whole("max_pixels", max_pixels)
         self.side_multiple = whole("side_multiple", side_multiple)
@@ -60,9 +65,14 @@ class VideoBuckets(Saveable):
         )
 
     @classmethod
-    def preset(cls, name: str, **numbers: int) -> VideoBuckets:
-        """ "fixed", "three_scale", "four_scale", "default" or "three_aspect"; keywords change its numbers."""
-        return cls(PRESETS[one_of("the preset", name, PRESETS)](), **numbers)
+    def preset(cls, name: str, **overrides: Any) -> VideoBuckets:
+        """ "fixed", "three_scale", "four_scale", "default" or "three_aspect", with any of the constructor's arguments.
+
+        >>> VideoBuckets.preset("fixed", max_frames=17, fps=8).assign(Shape(height=480, width=720, length=80)).length
+        17
+        """
+        classes = PRESETS[one_of("the preset", name, PRESETS)]()
+        return cls(overrides.pop("classes", classes), **overrides)
 
     def assign(self, size: Shape, rng: np.random.Generator | None = None) -> Shape:
         """A shape for this clip, drawn with `rng`; without one the draw depends on the size alone."""
@@ -75,29 +85,38 @@ class VideoBuckets(Saveable):
 
     def assign_all(self, sizes: Sizes, rng: np.random.Generator) -> tuple[Array, Sequence[Shape]]:
         """Draws by fixed quotas among like clips, so that each shape's count is the same in every epoch."""
-        heights, widths, lengths = sizes.columns()
-        classes, areas = self._class(heights, widths), heights.astype(np.int64) * widths
-        eligible = np.empty(len(sizes), np.int64)
-        for which in range(len(self._sizes)):
-            eligible[classes == which] = self._eligible(which, areas[classes == which])
-        frames = self._frames(lengths)
-        kinds = (eligible * len(self._sizes) + classes) * (self.max_frames + 1) + frames
+        kinds = self.strata(sizes)
         order = rng.permutation(len(sizes))
         order = order[np.argsort(kinds[order], kind="stable")]
         label_of = {shape: label for label, shape in enumerate(self.shapes)}
         labels = np.empty(len(sizes), np.int32)
         for number, rows in enumerate(np.split(order, np.flatnonzero(np.diff(kinds[order])) + 1)):
-            which, count, length = classes[rows[0]], eligible[rows[0]], frames[rows[0]]
+            rest, length = divmod(int(kinds[rows[0]]), self.max_frames + 1)
+            count, which = divmod(rest, len(self._sizes))
             choices = np.array([label_of[self._shape(size, length)] for size in self._sizes[which][:count]])
             # Evenly spaced draws, at another offset in each group, so that rounding favours no size.
             evenly = (np.arange(len(rows)) + (number + 1) * _GOLDEN % 1) / len(rows)
             labels[rows] = choices[self._draw(which, count, evenly)]
         return labels, self.shapes
 
+    def strata(self, sizes: Sizes) -> Array:
+        """One number for each clip's count of eligible sizes, class and frames: clips that share it draw alike."""
+        heights, widths, lengths = sizes.columns()
+        classes, areas = self._class(heights, widths), heights.astype(np.int64) * widths
+        eligible = np.empty(len(sizes), np.int64)
+        for which in range(len(self._sizes)):
+            eligible[classes == which] = self._eligible(which, areas[classes == which])
+        kinds: Array = (eligible * len(self._sizes) + classes) * (self.max_frames + 1) + self._frames(lengths)
+        return kinds
+
+    def measuring(self) -> dict[str, Any]:
+        return {"fps": self.fps}
+
     def arguments(self) -> dict[str, Any]:
         numbers = ("max_frames", "max_pixels", "side_multiple", "frame_multiple", "frame_offset")
         classes = {str(ratio): [list(size) for size in sizes] for ratio, sizes in self.classes.items()}
-        return {**{name: getattr(self, name) for name in numbers}, "classes": classes}
+        rate = {} if self.fps is None else {"fps": self.fps}
+        return {**{name: getattr(self, name) for name in numbers}, **rate, "classes": classes}
 
     def _sorted(self, sizes: Iterable[Sequence[float]]) -> list[tuple[int, int, float]]:
         checked = []

@@ -34,7 +34,7 @@ class MultiScale:
         num_scales: int = 5,
         divisor: int = 32,
     ) -> None:
-        shape = as_shape("base", base if isinstance(base, Iterable) else (base, base))
+        shape = side_or_shape("base", base)
         self.base = Step(shape, whole("batch_size", batch_size))
         if positive("min_scale", min_scale) > positive("max_scale", max_scale):
             raise ValueError(f"min_scale ({min_scale}) must not be above max_scale ({max_scale})")
@@ -62,7 +62,7 @@ class MultiScale:
         capacity = Capacity.checked(None, budget, batch_multiple, None)
         choices = []
         for given in shapes:
-            shape = as_shape("a shape", given if isinstance(given, Iterable) else (given, given))
+            shape = side_or_shape("a shape", given)
             if not capacity.count(shape):
                 raise ValueError(f"a shape {capacity.over_budget(shape)}")
             choices.append(Step(shape, capacity.count(shape)))
@@ -89,7 +89,7 @@ class MultiScale:
 
     def evaluation(self) -> MultiScale:
         """The schedule for evaluation: the base shape and batch size at every step."""
-        return self.of([self.base], self.base)
+        return MultiScale.of([self.base], self.base)
 
     @property
     def shapes(self) -> list[Shape]:
@@ -99,6 +99,10 @@ class MultiScale:
         """The scale of this step. Each run of `len(choices)` steps takes every scale once."""
         run, place = divmod(whole("step", step, 0), len(self.choices))
         return self.choices[_shuffled(len(self.choices), seed, run)[place]]
+
+
+def side_or_shape(name: str, given: int | Sequence[float]) -> Shape:
+    return as_shape(name, given if isinstance(given, Iterable) else (given, given))
 
 
 @functools.lru_cache(maxsize=8)

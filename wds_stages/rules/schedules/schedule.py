@@ -11,7 +11,8 @@ class Schedule(Protocol):
     """Maps a global step to a shape and a batch size. Implement this for a schedule of your own.
 
     One more member is optional: `choices`, a list of Steps, declares that the schedule only takes those
-    equally often and in any order, which gives planned epochs a constant length.
+    equally often and in any order, which gives planned epochs a constant length. A subclass that overrides `at`
+    is followed step by step, unless its class declares `choices` again.
     """
 
     def at(self, step: int, seed: int = 0) -> Step:

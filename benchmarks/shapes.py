@@ -1,0 +1,62 @@
+"""Cached latents against webdataset's `.decode().batched()` (CPU time), and the shares of random tiers."""
+
+from functools import partial
+
+import numpy as np
+import torch
+import webdataset as wds
+
+import wds_stages as ws
+
+from . import inputs
+from .measure import race, show
+
+AREAS, WEIGHTS = (256**2, 384**2, 448**2), (0.2, 0.3, 0.5)
+
+
+def latents(scratch):
+    rng, count = np.random.default_rng(0), 512
+    stage = ws.bucket_batched(ws.ExactBuckets(), batch_size=16)
+    for kind in ("float16", "float32"):
+        samples = ({"npy": rng.random((4, 128, 128), np.float32).astype(kind)} for _ in range(count))
+        urls = inputs.write(scratch / kind, samples, 64)
+        stock = wds.WebDataset(urls, shardshuffle=False).decode().to_tuple("npy").batched(16)
+        ours = {"on IndexedShards": ws.IndexedShards(urls), "on tar_samples": inputs.our_samples(urls)}
+
+        def load(batches, field):
+            assert sum(len(torch.as_tensor(batch[field])) for batch in batches) == count
+
+        jobs = [partial(load, source.compose(stage), "npy") for source in ours.values()]
+        base, *spent = race(partial(load, stock, 0), *jobs, rounds=9)
+        for name, seconds in zip(ours, spent):
+            note = f"{count / seconds:,.0f} a second"
+            show(f"4x128x128 {kind} latents, {name}", base / seconds, ".1f", least=3, note=note)
+
+
+def tiers(data):
+    sizes = inputs.table(data, "image_coco")
+    heights, widths, _ = sizes.columns()
+    buckets = ws.AspectBuckets.for_area(AREAS, min_side=128, max_side=1024, step=32, pick="random", weights=WEIGHTS)
+    alone = [ws.AspectBuckets.for_area(area, min_side=128, max_side=1024, step=32) for area in AREAS]
+    shapes = [sizes[row] for row in range(len(sizes))]
+    offered = np.array([[tier.assign(size).hw for size in shapes] for tier in alone])  # tiers × pictures × 2
+    fits = (offered <= np.stack([heights, widths], 1)).all(2)
+
+    planned, streamed = np.zeros((2, len(sizes), 2), int)
+    stage = ws.bucket_batched(buckets, budget=64 * 448**2, size=shapes.__getitem__, collate=lambda rows: {"rows": rows})
+    plan = ws.plan_epoch(sizes, stage, epoch=1)
+    for batch in map(plan.batch, range(len(plan))):
+        planned[batch.indices] = batch.shape.hw
+    for batch in stage(range(len(sizes))):
+        streamed[batch["rows"]] = batch["__shape__"].hw
+    for name, given in (("planned", planned), ("streamed", streamed)):
+        shares = (given == offered).all(2)[:, fits.all(0)].mean(1)
+        note = f"of {fits.all(0).sum():,} COCO pictures that fit every tier"
+        show(f"random tiers, {name}: points off the weights", 100 * abs(shares - WEIGHTS).max(), most=2, note=note)
+        enlarged = (given > np.stack([heights, widths], 1)).any(1) & fits.any(0)
+        show(f"random tiers, {name}: enlarged though they fit a tier", int(enlarged.sum()), "d", most=0)
+
+
+def run(data, scratch):
+    latents(scratch)
+    tiers(data)

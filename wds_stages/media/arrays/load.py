@@ -1,0 +1,56 @@
+"""The transform that gives a sample's arrays as they were stored, for buckets that change no size."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...core.shape import Shape
+from ..fields import fields_of
+from ..kinds import ARRAY, extension
+from .formats import load_arrays
+from .npy import is_npy
+
+# kohya's sd-scripts ends the names in its caches with the latent's size: latents_96x128, original_size_96x128.
+_SIZED = re.compile(r".+_\d+x\d+")
+
+
+@dataclass(frozen=True)
+class LoadArrays:
+    """Makes each field of encoded arrays a tensor, or a dict of tensors, and `then` runs the user's transform."""
+
+    then: Callable[[Any, Shape, np.random.Generator], Any] | None = None
+
+    def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
+        fields = fields_of(sample)
+        loaded = {name: self._loaded(name, value, shape) for name, value in fields.items()}
+        if not isinstance(sample, Mapping):
+            sample = loaded[0] if fields[0] is sample else tuple(loaded.values())
+        else:
+            sample = loaded
+        return sample if self.then is None else self.then(sample, shape, rng)
+
+    def _loaded(self, name: Any, value: Any, shape: Shape) -> Any:
+        ending = extension(name.removesuffix(".gz") if isinstance(name, str) else name)
+        if isinstance(value, bytes) and (ending in ARRAY.endings or is_npy(value)):
+            value = load_arrays(name, value)
+            if self.then is not None:  # which may change it in place, while a repeat shares these bytes
+                value = copy.deepcopy(value)
+        return _plain_names(value, shape) if ending == "npz" and isinstance(value, Mapping) else value
+
+
+def _plain_names(arrays: Mapping[str, Any], shape: Shape) -> Mapping[str, Any]:
+    """In a cache of kohya's, the arrays for this size, under names that are the same in every batch."""
+    suffix = f"_{shape.height}x{shape.width}"
+    if f"latents{suffix}" not in arrays:
+        return arrays
+    return {
+        name.removesuffix(suffix): array
+        for name, array in arrays.items()
+        if name.endswith(suffix) or not _SIZED.fullmatch(name)
+    }
