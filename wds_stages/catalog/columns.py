@@ -41,6 +41,11 @@ def column_name(column: Column) -> str:
     return column.column or _UNKEPT
 
 
+def standing_for(columns: Sequence[Column], fields: Sequence[str]) -> list[Column]:
+    """The simplest columns that have the same values, in shards with these fields."""
+    return [column.stands_for(fields) if isinstance(column, Measure) else column for column in columns]
+
+
 def has_column(index: ShardIndex, column: Column) -> bool:
     """Whether the index keeps the column, and not from a probe that has since been corrected."""
     kept = index.meta["columns"].get(column.column)
@@ -102,6 +107,9 @@ class SizeColumn:
     def join(cls, parts: Sequence[SizeColumn]) -> SizeColumn:
         problems = Problems.join((len(part.lengths), part.problems) for part in parts)
         return cls(np.concatenate([p.sides for p in parts]), np.concatenate([p.lengths for p in parts]), problems)
+
+    def take(self, rows: Array) -> SizeColumn:
+        return SizeColumn(self.sides[rows], self.lengths[rows], self.problems.take(rows))
 
     @property
     def sizes(self) -> Sizes:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import time
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,16 +12,17 @@ import numpy as np
 
 from ..core.errors import Handler, ShardError
 from ..core.shape import Array
-from ..media.measure import Measure
 from ..storage.shard import Shard
 from ..storage.urls import local_path
-from .columns import Column, join_column
+from .columns import Column, join_column, standing_for
 from .index_store import IndexStore
 from .indexing import Entry, Indexed, index_shards
 from .shard_list import ShardList
 
 # Up to this many shards, the pass that opens the indexes also reads the first columns from them.
 _READ_AT_ONCE = 2048
+# From here on, a manifest saves seconds at every start.
+_MANY_LOCAL, _MANY_REMOTE, _MANY_SAMPLES = 2000, 500, 10_000_000
 
 
 class ListedShards(ShardList):
@@ -26,6 +30,7 @@ class ListedShards(ShardList):
 
     def __init__(self, urls: list[str], store: IndexStore, handler: Handler) -> None:
         self.urls, self.store, self.handler = urls, store, handler
+        self.options = store.options
         self._entries: list[Entry] | None = None
         self._first: tuple[list[Column], list[Indexed]] | None = None
 
@@ -35,9 +40,9 @@ class ListedShards(ShardList):
     def load(self, columns: Sequence[Column]) -> None:
         if self._entries is not None:
             return
-        read, found = len(self.urls) <= _READ_AT_ONCE, []
+        read, found, began = len(self.urls) <= _READ_AT_ONCE, [], time.monotonic()
         # The fields are not known yet, and most often the default sizes will turn out to be the ones needed.
-        columns = _standing_for([column for column in columns if read or column.column], ())
+        columns = standing_for([column for column in columns if read or column.column], ())
         for indexed in index_shards(self.urls, self.store, columns, read=read):
             goes_on = all(self.handler(error) for error in indexed.errors)
             found += [indexed] if indexed.entry else []
@@ -50,6 +55,7 @@ class ListedShards(ShardList):
             )
         self._entries = [indexed.entry for indexed in found if indexed.entry]
         self._first = (columns, found) if read and columns else None
+        _suggest_manifest(self._entries, time.monotonic() - began)
 
     @property
     def entries(self) -> list[Entry]:
@@ -79,7 +85,7 @@ class ListedShards(ShardList):
     def columns(self, numbers: Array, columns: Sequence[Column]) -> list[Any]:
         self.load(columns)
         entries = [self.entries[number] for number in numbers]
-        columns = _standing_for(columns, sorted({field for entry in entries for field in entry.fields}))
+        columns = standing_for(columns, sorted({field for entry in entries for field in entry.fields}))
         first, self._first = self._first, None
         if first and first[0] == columns:
             found = [first[1][number] for number in numbers]
@@ -94,5 +100,12 @@ class ListedShards(ShardList):
         return [join_column(parts) for parts in zip(*(indexed.columns for indexed in found))]
 
 
-def _standing_for(columns: Sequence[Column], fields: Sequence[str]) -> list[Column]:
-    return [column.stands_for(fields) if isinstance(column, Measure) else column for column in columns]
+def _suggest_manifest(entries: Sequence[Entry], seconds: float) -> None:
+    samples, many = sum(entry.samples for entry in entries), _MANY_LOCAL if local_path(entries[0].url) else _MANY_REMOTE
+    if (len(entries) >= many or samples >= _MANY_SAMPLES) and os.environ.get("RANK", "0") == "0":
+        warnings.warn(
+            f"each rank opens the indexes of all {len(entries):,} shards ({samples:,} samples) at every start, which "
+            f"took {seconds:.1f} s. With a manifest it opens one file, and then only the shards that it reads: run "
+            "`wds-stages index SHARDS --manifest train.wsset`, and pass that file to IndexedShards",
+            stacklevel=1,
+        )

@@ -35,6 +35,22 @@ class Problems(Mapping[int, str]):
             start += count
         return cls(np.concatenate(rows), np.concatenate(codes), texts)
 
+    @classmethod
+    def of(cls, problems: Mapping[int, str]) -> Problems:
+        if isinstance(problems, Problems):
+            return problems
+        rows = sorted(problems)
+        return cls(np.array(rows, np.int64), np.arange(len(rows)), [problems[row] for row in rows])
+
+    def take(self, rows: Array) -> Problems:
+        """Those of a column of just these rows, which are in rising order."""
+        if not len(self):
+            return self
+        at = self.rows.searchsorted(rows).clip(max=len(self) - 1)
+        own = np.flatnonzero(self.rows[at] == rows)
+        used, codes = np.unique(self.codes[at[own]], return_inverse=True)
+        return Problems(own, codes, [self.texts[code] for code in used.tolist()])
+
     def all_codes(self, count: int) -> Array:
         """The form that `coded` takes."""
         codes = np.full(count, -1, np.int32)
@@ -48,7 +64,8 @@ class Problems(Mapping[int, str]):
         return self.texts[int(self.codes[at])]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.rows.tolist())
+        rows: list[int] = self.rows.tolist()
+        return iter(rows)
 
     def __len__(self) -> int:
         return len(self.rows)

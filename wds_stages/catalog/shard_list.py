@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from .indexing import Entry
 
 class ShardList(ABC):
     """A sample's storage number counts through the shards in order."""
+
+    options: Mapping[str, Any] = {}  # the user's `storage_options`
 
     def load(self, columns: Sequence[Column]) -> None:  # noqa: B027
         """Is told first which columns will be wanted, so that one pass over the shards can make them all."""
@@ -63,6 +65,10 @@ class ShardList(ABC):
     @abstractmethod
     def columns(self, numbers: Array, columns: Sequence[Column]) -> list[Any]:
         """Each column over all the samples of these shards, in this order of shards."""
+
+    def url(self, number: int) -> str:
+        """Without opening the shard."""
+        return self.entry(number).url
 
     def counts_folder(self) -> Path | None:
         """Where counts that were made for these shards are kept, if not in the user's cache."""

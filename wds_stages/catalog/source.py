@@ -14,6 +14,7 @@ from ..media.measure import Measure
 from ..plans.population import Population
 from .columns import Column
 from .shard_list import ShardList
+from .values import Values
 
 # One of webdataset's steps, such as `.decode()`.
 Pipe: TypeAlias = Callable[[Iterator[Any]], Iterable[Any]]
@@ -35,6 +36,15 @@ class Request:
     measure: Measure | None
     strata: Callable[[Sizes], Array]
     epoch: int = 0
+
+    @classmethod
+    def bare(cls) -> Request:
+        """For the samples alone, where there is no stage."""
+        return cls(None, _one_stratum)
+
+
+def _one_stratum(sizes: Sizes) -> Array:
+    return np.zeros(len(sizes), np.int64)
 
 
 @dataclass(frozen=True)
@@ -121,6 +131,24 @@ class Source(ABC):
         """This source under a filter, a join or the like, which a mix hands on to its parts."""
         return wrap(self)
 
+    def only(self, keeps: Callable[[Source], bool]) -> Source | None:
+        """Without the leaves that `keeps` turns down; None if that leaves nothing."""
+        return self if keeps(self) else None
+
+    def cuts(self, block_size: int) -> list[Cut]:
+        """Every block, for a pass over the samples."""
+        blocks = -(-self.extent(Request.bare()) // block_size)
+        return [Cut(number, blocks) for number in range(blocks)]
+
+    @property
+    def joined(self) -> Sequence[str]:
+        """The names of the fields that `complete` adds."""
+        return ()
+
+    def joined_column(self, cut: Cut, name: str) -> Values:
+        """One of those, with a value for every row of the block."""
+        raise KeyError(name)
+
     def complete(self, numbers: Array, samples: list[Any]) -> None:
         """Adds to samples that have been read (or are errors) the fields that are not in their shards."""
         return
@@ -159,6 +187,13 @@ class Wrapper(Source):
 
     def extent(self, request: Request) -> int:
         return self.inner.extent(request)
+
+    @property
+    def joined(self) -> Sequence[str]:
+        return self.inner.joined
+
+    def joined_column(self, cut: Cut, name: str) -> Values:
+        return self.inner.joined_column(cut, name)
 
     def complete(self, numbers: Array, samples: list[Any]) -> None:
         self.inner.complete(numbers, samples)

@@ -63,8 +63,8 @@ class Expression:
     def __str__(self) -> str:
         return f"where({self.text[:200] + ' ...' * (len(self.text) > 200)!r})"
 
-    def true_for(self, arrays: Mapping[str, Any], count: int) -> Array:
-        """The rows for which it is true, in order. `arrays` has an Arrow array for each of `names`."""
+    def true_for(self, arrays: Mapping[str, Any], count: int, *, unknown: bool = False) -> Array:
+        """The rows for which it is true (with `unknown`, NULL), in order, given an Arrow array for each name."""
         tree = json.loads(self._tree)
         null = self._parsed("SELECT NULL")["statements"][0]["node"]["select_list"][0]
         labels = {name: f"column {number}" for number, name in enumerate(self.names)}
@@ -78,8 +78,9 @@ class Expression:
         with _cursor() as cursor:
             try:
                 query = cursor.execute("SELECT json_deserialize_sql(?::JSON)", [json.dumps(tree)]).fetchall()[0][0]
+                condition = f"({query.removeprefix('SELECT ')})" + " IS NULL" * unknown
                 cursor.register("samples", table)
-                found = cursor.execute(f'SELECT "row" FROM samples WHERE {query.removeprefix("SELECT ")}').fetchnumpy()
+                found = cursor.execute(f'SELECT "row" FROM samples WHERE {condition}').fetchnumpy()
             except need("duckdb", "tables").Error as error:
                 cause = str(error).partition("\nLINE ")[0].strip()
                 for name, label in reversed(labels.items()):
@@ -130,7 +131,7 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
 
 def _columns(tree: Any) -> Iterator[dict[str, Any]]:
     """The nodes that name a column, and not a lambda's parameter."""
-    parameters = set()
+    parameters: set[int] = set()
     for node in _nodes(tree):
         if node.get("class") == "LAMBDA":
             left, right = ([*filter(_is_name, _nodes(node[side]))] for side in ("lhs", "expr"))

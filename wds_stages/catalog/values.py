@@ -6,6 +6,7 @@ Each kind keeps the form in which it was stored until it is asked, so only `arro
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,6 +57,58 @@ class Values:
     def text(self) -> Text:
         """For a column of strings."""
         return Text.of(self.tolist())
+
+    def take(self, rows: Array) -> Values:
+        """Some rows, in rising order. The column is converted once, however many times this is called."""
+        return _Taken(self, rows, problems=self.problems.take(rows))
+
+    @functools.cached_property
+    def _list(self) -> list[Any]:
+        return self.tolist()
+
+    @functools.cached_property
+    def _array(self) -> Any:
+        return whole_array(self.arrow())
+
+
+@dataclass
+class _Taken(Values):
+    whole: Values
+    rows: Array
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def tolist(self) -> list[Any]:
+        return list(map(self.whole._list.__getitem__, self.rows.tolist()))
+
+    def arrow(self) -> Any:
+        return self.whole._array.take(self.rows)
+
+
+@dataclass
+class Numbers(Values):
+    numbers: Array
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def tolist(self) -> list[Any]:
+        return list(self.numbers.tolist())
+
+    def arrow(self) -> Any:
+        return pyarrow().array(np.ascontiguousarray(self.numbers), mask=self.unknown() if self.problems else None)
+
+    def unknown(self) -> Array:
+        """True for each row that has a problem."""
+        return self.problems.all_codes(len(self)) >= 0
+
+    def replaced(self, chosen: Array, other: Numbers) -> Numbers:
+        """With the numbers and problems of `other` where `chosen` is true."""
+        own, others = self.problems.all_codes(len(self)), other.problems.all_codes(len(self))
+        codes = np.where(chosen, np.where(others < 0, -1, others + len(self.problems.texts)), own)
+        problems = Problems.coded(codes, [*self.problems.texts, *other.problems.texts])
+        return Numbers(np.where(chosen, other.numbers, self.numbers), problems=problems)
 
 
 @dataclass

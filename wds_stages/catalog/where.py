@@ -1,45 +1,153 @@
-"""Filters on indexed values."""
+"""Filters on indexed values: a function, an SQL expression, or one part of a split."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from ..core.shape import Shape
-from ..media.measure import Measure
-from .columns import JsonField, SizeColumn
-from .reader import Reader
+from ..core.checks import positive, whole
+from ..core.naming import sample_name
+from ..core.shape import Array, Shape
+from .key_hash import hash_keys
+from .rows import BUILT_IN, Rows
 from .source import Block, Cut, Request, Source, Wrapper
+from .sql import Expression
+from .values import Values
+from .vocabulary import Vocabulary
 
 
-class _Unmeasured(Exception):
+class Test(ABC):
+    @abstractmethod
+    def judge(self, rows: Rows) -> tuple[Array, Mapping[int, str]]:
+        """The members that pass or cannot be judged, in order, and why each of the latter cannot."""
+
+    @abstractmethod
+    def key(self) -> Any:
+        """Plain values that settle its answers; None if there are none."""
+
+
+class Filtered(Wrapper):
+    def __init__(self, inner: Source, test: Test) -> None:
+        super().__init__(inner)
+        self._test = test
+
+    def key(self) -> Any:
+        keys = [self.inner.key(), self._test.key()]
+        return None if None in keys else keys
+
+    def block(self, cut: Cut, request: Request) -> Block:
+        rows = Rows(self.inner, cut, request)
+        return rows.block.keeping(*self._test.judge(rows)) if len(rows.members) else rows.block
+
+
+class Sql(Test):
+    def __init__(self, text: str, vocabulary: Vocabulary) -> None:
+        self._expression, self._vocabulary = Expression(text), vocabulary
+
+    def key(self) -> Any:
+        return ["sql", self._expression.text]
+
+    def judge(self, rows: Rows) -> tuple[Array, Mapping[int, str]]:
+        columns, members = self._columns(rows), rows.members
+        arrays = {name: values.arrow() for name, values in columns.items()}
+
+        def among(chosen: Array, *, unknown: bool = False) -> Array:
+            everyone = len(chosen) == rows.block.population.count
+            own = {name: array if everyone else array.take(chosen) for name, array in arrays.items()}
+            return chosen[self._expression.true_for(own, len(chosen), unknown=unknown)]
+
+        # A value that could not be read is NULL. Where that leaves the answer open, the handler is told.
+        kept, problems = among(members), [values.problems for values in columns.values() if values.problems]
+        if not problems:
+            return kept, {}
+        doubted = np.intersect1d(np.concatenate([each.rows for each in problems]), members)
+        unjudged = among(doubted, unknown=True)
+        causes = {row: next(each[row] for each in problems if row in each) for row in unjudged.tolist()}
+        return np.union1d(kept, unjudged), causes
+
+    def _columns(self, rows: Rows) -> dict[str, Values]:
+        """As in SQL elsewhere, a name's letter case counts only where two names differ by nothing else."""
+        names = {name: _spelt(name, [*rows.source.joined, *BUILT_IN]) for name in self._expression.names}
+        fields = [own for own in names.values() if own not in BUILT_IN or own in rows.source.joined]
+        found = dict(zip(fields, rows.fields(fields)))
+        for name in [name for name, values in found.items() if values.is_blank()]:
+            if (other := _spelt(name, self._vocabulary.names())) != name:
+                found[name] = rows.fields([other])[0]
+            elif not self._vocabulary.has(name):
+                quotes = "; text goes in single quotes" * (f'"{name}"' in self._expression.text)
+                raise ValueError(
+                    f"{self._expression} names the unknown column {name!r}; {self._vocabulary.advice(name)}{quotes}"
+                )
+        return {name: found[own] if own in found else rows.built_in(own) for name, own in names.items()}
+
+
+def _spelt(name: str, known: Sequence[str]) -> str:
+    return name if name in known else next((each for each in known if each.lower() == name.lower()), name)
+
+
+class _Unjudged(BaseException):  # so that a filter's own `except Exception` does not take it for an answer
     pass
 
 
+class _Lists(dict[str, list[Any]]):
+    """A block's columns as Python values, each made at its first use. What could not be read is an _Unjudged."""
+
+    def __init__(self, rows: Rows, named: Mapping[str, Values]) -> None:
+        super().__init__({name: _listed(values) for name, values in named.items()})
+        self._rows = rows
+
+    def __missing__(self, name: str) -> list[Any]:
+        if name in self._rows.source.joined:
+            self[name] = _listed(self._rows.fields([name])[0])
+        elif name in BUILT_IN:
+            self[name] = _listed(self._rows.built_in(name))
+        elif name == "hw":
+            self[name] = _zipped(tuple, [self._rows.built_in("height"), self._rows.built_in("width")])
+        elif name == "shape":
+            self[name] = _zipped(Shape._make, self._rows.shapes())
+        else:
+            raise KeyError(f"where() has no {name!r}; name it in fields=, as in where(fn, fields=[{name!r}])")
+        return self[name]
+
+
+def _listed(values: Values) -> list[Any]:
+    return _marked(values.tolist(), values)
+
+
+def _zipped(make: Callable[[Any], Any], columns: Sequence[Values]) -> list[Any]:
+    return _marked(list(map(make, zip(*columns))), columns[-1])
+
+
+def _marked(listed: list[Any], values: Values) -> list[Any]:
+    marks = [_Unjudged(text) for text in values.problems.texts]
+    for row, code in zip(values.problems.rows.tolist(), values.problems.codes.tolist()):
+        listed[row] = marks[code]
+    return listed
+
+
 class Row:
-    """One sample as `where` sees it: `height`, `width`, `length`, `shape` and the named JSON fields.
+    """One sample as `where` sees it: `height`, `width`, `length`, `hw`, `shape`, `key`, `url`, the joined columns
+    and the named JSON fields.
 
     Each is an attribute and an item. A field that the sample lacks is None.
     """
 
-    def __init__(self, at: int, fields: dict[str, list[Any]], sizes: Callable[[], SizeColumn]) -> None:
-        self._at, self._fields, self._sizes = at, fields, sizes
+    __slots__ = ("_at", "_lists")
+
+    def __init__(self, at: int, lists: _Lists) -> None:
+        self._at, self._lists = at, lists
 
     def __getitem__(self, name: str) -> Any:
-        if name in self._fields:
-            return self._fields[name][self._at]
-        if name not in (*Shape._fields, "shape", "hw"):
-            raise KeyError(f"where() has no {name!r}; name it in fields=, as in where(fn, fields=[{name!r}])")
-        column = self._sizes()
-        if self._at in column.problems:
-            raise _Unmeasured
-        shape = Shape._make([*column.sides[self._at].tolist(), column.lengths[self._at].item()])
-        return shape if name == "shape" else getattr(shape, name)
+        value = self._lists[name][self._at]
+        if type(value) is _Unjudged:
+            raise _Unjudged(*value.args)
+        return value
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -52,50 +160,83 @@ class Row:
         return default if value is None else value
 
 
-@dataclass(frozen=True)
-class Filter:
-    keeps: Callable[[Row], Any]
-    fields: tuple[str, ...]
+class Function(Test):
+    def __init__(self, keeps: Callable[[Row], Any], fields: Iterable[str], id: str | None, vocabulary: Vocabulary):
+        self._keeps, self._id, self._vocabulary = keeps, id, vocabulary
+        self._fields = [fields] if isinstance(fields, str) else list(fields)
+        if not all(isinstance(name, str) for name in [*self._fields, "" if id is None else id]):
+            raise TypeError(f"where's fields and id must be strings, not {self._fields!r} and {id!r}")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """Filters are mostly lambdas, which plain pickle cannot send to a spawned worker."""
-        if "<" not in getattr(self.keeps, "__qualname__", ""):
-            return Filter, (self.keeps, self.fields)
-        return _unpickled, (cloudpickle.dumps(self.keeps), self.fields)
-
-
-class Filtered(Wrapper):
-    def __init__(self, inner: Source, chosen: Filter) -> None:
-        super().__init__(inner)
-        self._filter = chosen
+        local = "<" in getattr(self._keeps, "__qualname__", "")
+        return vars(self) | {"_keeps": _ByValue(self._keeps) if local else self._keeps}
 
     def key(self) -> Any:
-        return None
+        return None if self._id is None else ["function", self._id, self._fields]
 
-    def block(self, cut: Cut, request: Request) -> Block:
-        block, names = self.inner.block(cut, request), self._filter.fields
-        population, paths = block.population, [path.removeprefix("json.") for path in names]
-        columns = [c.tolist() for c in self.columns(cut, [JsonField(path) for path in paths])] if paths else []
-        fields = {name: column for path, column in zip(paths, columns) for name in (path, f"json.{path}")}
-        measure = request.measure
-        sizes = functools.cache(lambda: self.columns(cut, [measure or Measure()])[0])
-        kept, unmeasured = [], {}
-        for at in population.rows(np.arange(len(population))).tolist():
+    def judge(self, rows: Rows) -> tuple[Array, Mapping[int, str]]:
+        lists, kept, unjudged = _Lists(rows, self._named(rows)), [], {}
+        for at in rows.members.tolist():
             try:
-                if self._filter.keeps(Row(at, fields, sizes)):
+                if self._keeps(Row(at, lists)):
                     kept.append(at)
-            except _Unmeasured:
+            except _Unjudged as cause:
                 kept.append(at)
-                unmeasured[at] = sizes().problems[at]
+                unjudged[at] = cause.args[0]
             except TypeError as error:
-                if all(column[at] is not None for column in columns):
+                if not (lacking := [name for name in {*self._fields, *lists} if lists.get(name, {at: 0})[at] is None]):
                     raise
                 raise ValueError(
-                    f"where() failed on sample {Reader(self.shards).name(population.stored(at))}, which lacks one of "
-                    f"{list(names)} ({error}); give a default with row.get(name, default)"
+                    f"where() failed on sample {sample_name(*rows.key_and_url(at))}, which lacks one of "
+                    f"{self._fields or lacking} ({error}); give a default with row.get(name, default)"
                 ) from error
-        return block.keeping(np.array(kept, np.int64), unmeasured)
+        return np.array(kept, np.int64), unjudged
+
+    def _named(self, rows: Rows) -> dict[str, Values]:
+        found = dict(zip(self._fields, rows.fields(self._fields)))
+        for name in [name for name, values in found.items() if values.is_blank() and not self._vocabulary.has(name)]:
+            if name not in BUILT_IN:
+                first = sample_name(*rows.key_and_url(rows.members[0]))
+                raise ValueError(
+                    f"where() names the unknown field {name!r}: sample {first} "
+                    f"lacks one of {self._fields}, like all the others, so none of the {rows.source.shards.starts[-1]} "
+                    f"samples is left to judge by it; {self._vocabulary.advice(name)}"
+                )
+            del found[name]  # it needed no naming
+        bare = {name.removeprefix("json."): values for name, values in found.items()}
+        return {f"json.{name}": values for name, values in bare.items()} | bare | found
 
 
-def _unpickled(keeps: bytes, fields: tuple[str, ...]) -> Filter:
-    return Filter(cloudpickle.loads(keeps), fields)
+@dataclass
+class _ByValue:
+    function: Callable[..., Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return cloudpickle.loads, (cloudpickle.dumps(self.function),)
+
+
+@dataclass(frozen=True)
+class Share(Test):
+    """The keys whose hash, as a fraction of the largest, is from `start` up to `stop`."""
+
+    start: float
+    stop: float
+    seed: int
+
+    @classmethod
+    def each_of(cls, fractions: Sequence[float], seed: int) -> list[Share]:
+        edges = np.cumsum([0, *(positive("each of split's fractions", fraction) for fraction in fractions)])
+        if len(fractions) < 2 or abs(edges[-1] - 1) > 1e-6:
+            raise ValueError(
+                f"split takes two or more fractions that add up to 1, as in split(0.99, 0.01), not {tuple(fractions)}"
+            )
+        edges[-1] = 1
+        return [cls(start, stop, whole("seed", seed, 0)) for start, stop in itertools.pairwise(edges.tolist())]
+
+    def key(self) -> Any:
+        return ["split", self.start, self.stop, self.seed]
+
+    def judge(self, rows: Rows) -> tuple[Array, Mapping[int, str]]:
+        places = (hash_keys(rows.built_in("key").text(), self.seed)[rows.members] >> np.uint64(11)) / 2**53
+        return rows.members[(self.start <= places) & (places < self.stop)], {}

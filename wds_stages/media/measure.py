@@ -163,7 +163,7 @@ class Measure:
         if self.measures != "length" or not isinstance(self.spec, (str, Mapping)):
             return
         fields = fields_of(sample)
-        path = (self._paths(fields) or {}).get("length", "").partition(".")[2]
+        path = (self._paths(fields) or {}).get("length", "").split(".", 1)[-1]
         if _SECONDS.search(path) or _COUNTS.search(path):
             try:
                 length = self._in_place_of(fields, path).length
@@ -175,6 +175,8 @@ class Measure:
     def _paths(self, fields: Mapping[Any, Any]) -> Mapping[str, str] | None:
         if not isinstance(self.spec, str):
             return None if self.spec is None or not isinstance(self.spec, Mapping) else self.spec
+        if type(fields.get(self.spec)) in (int, float):  # as a joined column is
+            return {"length": self.spec}
         if "." not in self.spec or named_field(fields, self.spec) is not None:
             return None
         return {"length": self.spec} if "json." in self.spec or split_path(fields, self.spec) else None
@@ -208,7 +210,7 @@ class Measure:
     def _at_paths(self, fields: Mapping[Any, Any], paths: Mapping[str, str]) -> Shape:
         parsed: dict[str, Any] = {}
         values = {axis: value_at(fields, path, parsed) for axis, path in paths.items()}
-        path = paths.get("length", "").partition(".")[2]
+        path = paths.get("length", "").split(".", 1)[-1]
         if not (self._paths_suffice and all(type(v) in (int, float) and 0 < v < math.inf for v in values.values())):
             if (size := self._array_at(values, parsed)) is not None:
                 return size
@@ -256,6 +258,11 @@ class Measure:
         if not (0 < height < 2**31 and 0 < width < 2**31 and 0 < length < math.inf):
             raise Problem(f"has the size {tuple(size)}, in which a value is not above zero; remove it")
         return size
+
+
+def in_seconds(name: str) -> bool:
+    """Whether a length of this name is in seconds even where it is a whole number."""
+    return bool(_SECONDS.search(name))
 
 
 def _among(spec: Any, fields: Collection[Any]) -> list[Any]:

@@ -29,8 +29,12 @@ class Ranges:
             return
         self._remote = RemoteFile(url, options)
         if not self._remote.status.ranges:
-            self._whole = b"".join(self._remote.blocks())
+            self._whole = self._remote.whole()
         self.size = int(self._remote.status.size or 0) if self._whole is None else len(self._whole)
+
+    @property
+    def has_ranges(self) -> bool:
+        return self._whole is None
 
     def read(self, start: int, stop: int) -> bytes:
         if self._whole is not None:

@@ -9,7 +9,6 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,8 +20,10 @@ from ...core.errors import OutageError, ShardError
 from ...core.naming import shown
 from ...storage import arrayfile
 from ...storage.files import cache_home, digest, written_whole
-from ...storage.remote import CONNECTIONS, file_system
+from ...storage.local import edge_sum
+from ...storage.remote import CONNECTIONS, RemoteFile, file_system
 from ...storage.shard import Shard
+from ...storage.threads import Background
 from ...storage.urls import INDEX_SUFFIX, local_path
 from ..columns import KEYS, Column, read_column
 from ..index import ShardIndex
@@ -112,7 +113,7 @@ def _reuse(manifest: Manifest, todo: Mapping[str, str], target: str, columns: Se
         return 0
     paths = {number: relative(manifest.shard_url(number), target) for number in manifest.stored_shards().tolist()}
     wanted = [number for number, path in paths.items() if path in todo and path not in writer]
-    with ThreadPoolExecutor(CONNECTIONS) as pool:
+    with Background(CONNECTIONS) as pool:
         versions = pool.map(lambda number: _version(Shard(todo[paths[number]], manifest.options)), wanted)
         same = np.array([n for n, version in zip(wanted, versions) if version == manifest.listed(n).version], np.int64)
     writer.fields.update(manifest.fields if len(same) else ())
@@ -136,7 +137,7 @@ def _index(
     todo: Mapping[str, str], store: IndexStore, columns: Sequence[Column], writer: Writer, workers: int | None
 ) -> dict[str, tuple[Entry | None, list[ShardError]]]:
     """Adds shards from their indexes, which are also what a stopped build goes on from."""
-    with ThreadPoolExecutor(CONNECTIONS) as pool:
+    with Background(CONNECTIONS) as pool:
         versions = list(pool.map(lambda url: _version(Shard(url, store.options)), todo.values()))
     found = index_shards(list(todo.values()), store, columns, workers=workers, read=False)
     for path, version, indexed in tqdm(list(zip(todo, versions, found)), desc="gathering", unit="shard", delay=1):
@@ -144,7 +145,7 @@ def _index(
             index = ShardIndex(*arrayfile.load(entry.index_path, verify=False))
             version = "" if indexed.errors else version or ""  # a damaged shard is looked at again each time
             writer.fields.update(index.meta["fields"])
-            shard = Listed(path, entry.samples, entry.content, entry.fingerprint, version)
+            shard = Listed(path, entry.samples, entry.content, entry.fingerprint, entry.plain, version)
             writer.add([shard], [read_column(index, column) for column in columns])
     return {path: (indexed.entry, indexed.errors) for path, indexed in zip(todo, found)}
 
@@ -187,10 +188,16 @@ def _upload_indexes(entries: Sequence[Entry], options: Mapping[str, Any]) -> Non
     """Or each machine that trains would have to download a whole shard before it could read a part of it."""
 
     def upload(entry: Entry) -> None:
-        file_system(entry.url, options).put_file(str(entry.index_path), entry.url + INDEX_SUFFIX)
+        index = ShardIndex(*arrayfile.load(entry.index_path, verify=False))
+        # A version is one server's own. Another machine tells by the shard's ends that the index is for it.
+        edges = edge_sum(RemoteFile(entry.url, options).read, entry.stamp["size"])
+        with tempfile.TemporaryDirectory() as folder:
+            meta = index.meta | {"stamp": entry.stamp | {"edges": edges}}
+            ShardIndex(meta, index.arrays).save(copy := Path(folder) / "index")
+            file_system(entry.url, options).put_file(str(copy), entry.url + INDEX_SUFFIX)
 
     try:
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
+        with Background(CONNECTIONS) as pool:
             uploads = pool.map(upload, [entry for entry in entries if not entry.url.startswith("http")])
             list(tqdm(uploads, total=len(entries), desc="uploading", unit="index", delay=1))
     except OSError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +14,10 @@ import numpy as np
 
 from ...core.errors import ShardError
 from ...core.naming import shown
-from ...core.seeds import generator
 from ...core.shape import Array
 from ...media.measure import Measure
 from ...storage.ranges import Ranges
+from ...storage.urls import local_path
 from ..columns import Column
 from ..values import pyarrow
 from . import layout
@@ -35,23 +36,20 @@ class Listed(NamedTuple):
     samples: int
     content: str
     fingerprint: str
+    plain: bool
     version: str
-
-
-def stored_order(shards: int) -> Array:
-    """The order of the shards' rows, in which a block is one run."""
-    return generator("blocks").permutation(shards)
 
 
 class Manifest:
     """Opening one reads its footer: two requests, whatever the number of shards."""
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self.url, self.options = url, options
+        self.url, self.options = url if (path := local_path(url)) is None else os.path.abspath(path), options
         try:
             self._file = Ranges(url, options)
         except OSError as error:
             raise ShardError(f"manifest {shown(url)} cannot be opened ({error.strerror}); check the path") from None
+        self.has_ranges = self._file.has_ranges
         with self._reading():
             footer = self._footer()
             self.checksum = zlib.crc32(footer)
@@ -86,7 +84,8 @@ class Manifest:
 
     def of_all(self, name: str) -> list[Any]:
         """One field of `Listed`, for every shard."""
-        return list(self._shards[Listed._fields.index(name)])
+        values: list[Any] = self._shards[Listed._fields.index(name)]
+        return values
 
     def shard_url(self, number: int) -> str:
         return resolve(self.listed(number).path, self.url)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from collections.abc import Sequence
 from urllib.parse import quote
 
 from ...core.naming import shown, unsigned
@@ -18,6 +19,17 @@ _PLAIN_URL = re.compile(r"[^'\"`$\\\n]*")
 
 def is_manifest(url: str) -> bool:
     return not url.startswith("pipe:") and _split(url)[1].lower().endswith(SUFFIX)
+
+
+def lone_manifest(urls: Sequence[str]) -> str | None:
+    """The manifest, if that is what a user named in place of shards."""
+    found = [url for url in urls if is_manifest(url)]
+    if found and len(urls) > 1:
+        raise ValueError(
+            f"manifest {shown(found[0])} must stand alone, not among {len(urls) - 1} more files; make one of them all "
+            "with `wds-stages index A.wsset B.wsset --manifest ALL.wsset`, or use ws.mix"
+        )
+    return found[0] if found else None
 
 
 def relative(shard: str, manifest: str) -> str:

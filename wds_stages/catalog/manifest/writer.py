@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from ...media.kinds import REVISION
 from ..columns import Column
+from ..stored import block_draw
 from ..values import as_type, common_type, pyarrow
 from . import layout
-from .file import HEADER, VERSION, Listed, stored_order
+from .file import HEADER, VERSION, Listed
 
 # A block should be a few row groups. Each also adds to the footer, which every rank reads.
 _GROUPS, _LEAST_ROWS, _MOST_ROWS = 256, 1 << 12, 1 << 18
@@ -58,7 +59,7 @@ class Writer:
         schema, samples = pyarrow().schema(types), sum(shard.samples for shard in shards)
         rows = min(max(samples // _GROUPS, _LEAST_ROWS), _MOST_ROWS)
         with parquet_writer(file, schema) as writer:
-            for table in self._groups([shards[number] for number in stored_order(len(shards))], schema, rows):
+            for table in self._groups([shards[number] for number in block_draw(len(shards))], schema, rows):
                 writer.write_table(table, row_group_size=rows)
             writer.add_key_value_metadata(header(shards, self.described, sorted(self.fields), errors))
         return samples
@@ -100,9 +101,9 @@ def parquet_writer(file: Any, schema: Any) -> Any:
 def header(
     shards: Sequence[Listed], described: Mapping[str, Any], fields: Sequence[str], errors: Sequence[tuple[int, str]]
 ) -> dict[str, str]:
-    """What the footer says of the shards, whose rows stand in `stored_order`."""
+    """What the footer says of the shards, whose rows stand in the order of `block_draw`."""
     table = dict(zip(Listed._fields, zip(*shards)))
-    counts, order = np.array(table["samples"], np.int64), stored_order(len(shards))
+    counts, order = np.array(table["samples"], np.int64), block_draw(len(shards))
     first_rows = np.empty_like(counts)
     first_rows[order] = counts[order].cumsum() - counts[order]
     facts = {"version": VERSION, "revision": REVISION, "columns": described, "fields": fields, "errors": errors}

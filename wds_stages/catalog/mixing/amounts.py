@@ -53,6 +53,11 @@ class Amounts:
         # Rounded, so that two passes do not come out as a little under two.
         return [float(f"{share / sum(shares) * total / size:.9g}") for share, size in zip(shares, sizes)]
 
+    def of(self, parts: Sequence[int]) -> Amounts:
+        """For a mix of just these parts, whose size is no longer the whole's `total`."""
+        repeats, weights = (each and tuple(each[at] for at in parts) for each in (self.repeats, self.weights))
+        return Amounts(self.by, repeats, weights, self.temperature)
+
     def once(self) -> Amounts:
         """One pass over each part that is taken at all."""
         taken = self.repeats or self.weights

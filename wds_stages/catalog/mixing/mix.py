@@ -129,6 +129,11 @@ class Mix(Source):
     def wrapped(self, wrap: Callable[[Source], Source]) -> Source:
         return Mix([part._replace(source=part.source.wrapped(wrap)) for part in self._parts], self._amounts, self._seed)
 
+    def only(self, keeps: Callable[[Source], bool]) -> Source | None:
+        left = {at: source for at, part in enumerate(self._parts) if (source := part.source.only(keeps))}
+        parts, amounts = [self._parts[at]._replace(source=left[at]) for at in left], self._amounts.of(list(left))
+        return Mix(parts, amounts, self._seed) if parts and any(amounts.repeats or amounts.weights or [1]) else None
+
     def evaluation(self) -> Source:
         parts = [part._replace(source=part.source.evaluation()) for part in self._parts]
         return Mix(parts, self._amounts.once(), self._seed)

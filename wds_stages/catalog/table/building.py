@@ -99,8 +99,8 @@ def _write_rows(path: Path, tables: Iterable[Any], schema: Any) -> str:
         for table in tables:
             writer.write_table(table.combine_chunks(), max_chunksize=1 << ROW_BITS)
     digest = hashlib.blake2b(digest_size=10)
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
+    with open(path, "rb") as written:
+        while block := written.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
 

@@ -20,23 +20,21 @@ class _Spelling(NamedTuple):
     pattern: str
     type: str
     grouping: str = ""  # the mark between thousands
-    decimal: str = "."
+    decimal: str = ""
 
 
-# In order of preference. A number that begins with a zero, such as 007, is a name, and stays text.
-_WHOLE = r"[+-]?(0|[1-9]\d{0,17})"
-_POINT = r"[+-]?((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)(e[+-]?\d+)?|[+-]?inf(inity)?"
-_COMMA = _Spelling(_WHOLE + r"(,\d+)?(e[+-]?\d+)?", "float64", decimal=",")
-_SPELLINGS = (
-    _Spelling(_WHOLE, "int64"),
-    _Spelling(_POINT, "float64"),
-    _Spelling("true|false", "bool"),
-    _COMMA,
-    _Spelling(_WHOLE + r"|-?[1-9]\d{0,2}(,\d{3}){1,5}", "int64", ","),
-    _Spelling(_POINT + r"|-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", "float64", ","),
-    _Spelling(_COMMA.pattern + r"|-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?", "float64", r"\.", ","),
-    _Spelling(_WHOLE + r"|-?[1-9]\d{0,2}([ '\x{a0}\x{202f}]\d{3}){1,5}", "int64", r"[ '\x{a0}\x{202f}]"),
-)
+def _number(grouping: str, decimal: str) -> Iterator[_Spelling]:
+    """A number that begins with a zero, such as 007, is a name, and stays text."""
+    whole = r"(0|[1-9]\d{0,17}" + (rf"|[1-9]\d{{0,2}}({grouping}\d{{3}}){{1,5}})" if grouping else ")")
+    yield _Spelling(f"[+-]?{whole}", "int64", grouping, decimal)
+    fraction = rf"({whole}([{decimal}]\d*)?|[{decimal}]\d+)(e[+-]?\d+)?"
+    yield _Spelling(f"[+-]?({fraction}|inf|infinity)", "float64", grouping, decimal)
+
+
+_SPACES = r"[ '\x{a0}\x{202f}]"
+# Marks between thousands and before decimals, in order of preference.
+_MARKS = (("", "."), ("", ","), (",", "."), ("[.]", ","), (_SPACES, "."), (_SPACES, ","))
+_SPELLINGS = (*(each for marks in _MARKS for each in _number(*marks)), _Spelling("true|false", "bool"))
 
 
 class Spreadsheets:
@@ -45,7 +43,7 @@ class Spreadsheets:
     def __init__(self, on: str) -> None:
         self._on = on
         self._possible: dict[str, list[_Spelling]] = {}
-        self._examples: dict[str, str] = {}
+        self._examples: dict[str, str] = {}  # for each column that has a value: one with a comma, if any
 
     def read(self, text: TextIO, name: str, batch_rows: int) -> Iterator[Any]:
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
@@ -81,11 +79,16 @@ class Spreadsheets:
         if spelling is None:
             return cells
         cells = compute.replace_substring_regex(_words(cells), "|".join([r"^\+", spelling.grouping or "^ "]), "")
-        return compute.replace_substring(cells, spelling.decimal, ".").cast(self.type_of(name))
+        return compute.replace_substring(cells, ",", ".").cast(self.type_of(name))
 
     def _spelling(self, name: str) -> _Spelling | None:
+        """Where a column can be read with either decimal mark, as 1.200 can, the other columns decide."""
         possible = self._possible.get(name, []) if name in self._examples else []
-        if possible[:1] == [_COMMA] and any(each.grouping == "," for each in possible):
+        marks = [{spelling.decimal for spelling in each} for each in self._possible.values()]
+        shown = [mark for mark in ".," if {mark} in marks]
+        if len(shown) == 1:
+            possible = [spelling for spelling in possible if spelling.decimal == shown[0]] or possible
+        elif len({spelling.decimal for spelling in possible}) > 1 and self._examples[name]:
             raise ValueError(
                 f"the table's column {name!r} has {self._examples[name]!r}, which may be thousands or decimals; "
                 "save it with no commas in numbers"
@@ -95,7 +98,7 @@ class Spreadsheets:
     def _find_header(self, head: list[str], name: str) -> tuple[int, str]:
         """The lines above the header, and its delimiter."""
         for number, line in enumerate(head):
-            splits = {delimiter: next(_reader([line], delimiter), []) for delimiter in DELIMITERS}
+            splits: dict[str, list[str]] = {each: next(_reader([line], each), []) for each in DELIMITERS}
             fitting = [d for d, cells in splits.items() if self._on.lower() in (c.strip().lower() for c in cells)]
             if fitting:
                 return number, max(fitting, key=lambda delimiter: len(splits[delimiter]))
@@ -114,12 +117,7 @@ class Spreadsheets:
                 continue
             possible = self._possible.get(column, _SPELLINGS)
             words = _words(columns[at] if possible else columns[at][:0]).drop_null()
-            self._possible[column] = [
-                spelling
-                for spelling in possible
-                if spelling.decimal != delimiter
-                and compute.all(compute.match_substring_regex(words, f"^({spelling.pattern})$"), min_count=0).as_py()
-            ]
+            self._possible[column] = _fitting([each for each in possible if each.decimal != delimiter], words)
             if len(words):
                 with_comma = words.filter(compute.match_substring(words, ","))
                 self._examples[column] = with_comma[0].as_py() if len(with_comma) else self._examples.get(column, "")
@@ -136,6 +134,17 @@ def _filled(row: list[str], cells: int, place: str) -> list[str]:
     if any(map(str.strip, row[cells:])):
         raise ValueError(f"{place} has more cells than the header; put quotes around a cell that holds the separator")
     return (row + [""] * cells)[:cells]
+
+
+def _fitting(spellings: list[_Spelling], words: Any) -> list[_Spelling]:
+    compute = pyarrow("compute")
+    # Plain whole numbers fit every spelling of a number, so only the other words need trying against each.
+    others = words.filter(compute.invert(compute.match_substring_regex(words, f"^({_SPELLINGS[0].pattern})$")))
+
+    def fits(spelling: _Spelling, cells: Any) -> bool:
+        return bool(compute.all(compute.match_substring_regex(cells, f"^({spelling.pattern})$"), min_count=0).as_py())
+
+    return [each for each in spellings if fits(each, words if each.type == "bool" else others)]
 
 
 def _words(cells: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,7 +13,6 @@ import webdataset as wds
 from webdataset.compat import FluidInterface
 
 from ...catalog.source import Source
-from ...catalog.where import Filter, Filtered, Row
 from ...core.checks import function, whole
 from ...core.errors import Handler
 from ...core.failures import Failures
@@ -32,8 +31,9 @@ from ..stage import Stage, evaluation_steps
 from .agreement import check_agreement
 from .batches import PlannedBatches
 from .census import Census, Settings
+from .choosing import Choosing
 from .epochs import Epochs
-from .pipes import keeps_count, require_kept_count, step_name
+from .pipes import for_stored_fields, keeps_count, require_kept_count, step_name
 from .resumable import Resumable
 from .samples import PlannedSamples, SourceStop
 from .shares import Prepared, Shares
@@ -42,7 +42,7 @@ from .turns import NOTHING, Maker, turns
 Dataset = TypeVar("Dataset", bound="PlannedDataset")
 
 
-class PlannedDataset(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
+class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignore[misc]
     """What `IndexedShards` and `mix` have in common. The seed, handler, rank and epoch are decided here."""
 
     _checked: bool
@@ -61,17 +61,6 @@ class PlannedDataset(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
     def source(self) -> Source:
         source: Source = self.pipeline[0]
         return source
-
-    def where(self: Dataset, fn: Callable[[Row], Any], *, fields: Iterable[str] = ()) -> Dataset:
-        """The samples for which `fn(row)` is true, chosen from the index, so that the length stays exact.
-
-        A row has `height`, `width`, `length` and the named JSON `fields`, as attributes and as items.
-
-            shards.where(lambda row: min(row.hw) >= 256 and row.score > 5, fields=["score"])
-        """
-        function("where's first argument", fn)
-        chosen = Filter(fn, (fields,) if isinstance(fields, str) else tuple(fields))
-        return self._over(self.source.wrapped(lambda inner: Filtered(inner, chosen)))
 
     def sizes(self, size: SizeSpec = None) -> Sizes:
         """The sizes of the samples that pass `where`, for `AspectBuckets.fit`, `plan_report` and the like."""
@@ -112,7 +101,7 @@ class PlannedDataset(wds.DataPipeline, FluidInterface):  # type: ignore[misc]
         first = isinstance(step, Stage) and self.batching is None
         if first:
             require_kept_count(self.pipeline[1:], "between IndexedShards and the stage")
-        super().append(step)
+        super().append(for_stored_fields(step))
         if first:
             self._replan()
 

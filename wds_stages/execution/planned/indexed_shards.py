@@ -10,6 +10,8 @@ import webdataset as wds
 
 from ...catalog.index_store import IndexStore
 from ...catalog.listed import ListedShards
+from ...catalog.manifest.places import lone_manifest
+from ...catalog.manifest.shards import ManifestShards
 from ...catalog.stored import Stored
 from ...core.errors import Handler
 from ...plans.population import Shuffle
@@ -26,7 +28,7 @@ class IndexedShards(PlannedDataset):
     yields the samples.
 
     Args:
-        urls: paths or URLs: a brace pattern, a list, parts joined by `::`, a glob or a folder.
+        urls: paths or URLs: a brace pattern, a list, parts joined by `::`, a glob, a folder or a manifest.
         shuffle: True reads many shards at once, each front to back. "full" is uniform within a block, for disks
             that seek well.
         rank, world_size: the data-parallel ones, where they are not the process group's.
@@ -57,6 +59,7 @@ class IndexedShards(PlannedDataset):
                 "ws.mix({name: ws.IndexedShards(urls), ...}, weights={name: weight, ...})"
             )
         store = IndexStore.at(index_dir, storage_options)
-        source = Stored(ListedShards(expand(urls, store.options), store, handler))
+        manifest = lone_manifest(urls := expand(urls, store.options))
+        source = Stored(ManifestShards(manifest, store, handler) if manifest else ListedShards(urls, store, handler))
         ranks = Ranks(rank, world_size)
         super().__init__(source, seed=seed, shuffle=shuffle, ranks=ranks, handler=handler, block_size=block_size)

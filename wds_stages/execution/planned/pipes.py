@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from webdataset import filters
+from webdataset import autodecode, filters
 
 _BEFORE_STAGE = ("decode", "map", "map_dict", "rename", "to_tuple")
 _KEEP_COUNT = [getattr(filters, name).f for name in (*_BEFORE_STAGE, "map_tuple")]
@@ -19,6 +19,29 @@ def step_name(step: Any) -> str:
 def keeps_count(step: Any) -> bool:
     """Whether a step is one of webdataset's that give one item for each they take."""
     return any(getattr(step, "f", None) is known for known in _KEEP_COUNT)
+
+
+class _StoredFields(autodecode.Decoder):  # type: ignore[misc]
+    """webdataset's decoder refuses a field that is not bytes, which a joined column seldom is."""
+
+    def decode(self, sample: dict[str, Any]) -> dict[str, Any]:
+        stored = {name: value for name, value in sample.items() if isinstance(value, bytes) or name[:2] == "__"}
+        decoded: dict[str, Any] = super().decode(stored)
+        return decoded if len(stored) == len(sample) else sample | decoded
+
+
+def for_stored_fields(step: Any) -> Any:
+    """`.decode(...)` or `wds.decode(...)` in a form that passes over joined columns; any other step as it is."""
+    kind = getattr(step, "f", None)
+    if kind is filters.decode.f:
+        options = {name: value for name, value in step.kw.items() if name != "handler"}
+        handlers = [autodecode.imagehandler(each) if isinstance(each, str) else each for each in step.args]
+        return filters.map(_StoredFields(handlers, **options), step.kw.get("handler", filters.reraise_exception))
+    if kind is filters.map.f and step.args and type(step.args[0]) is autodecode.Decoder:
+        decoder: Any = object.__new__(_StoredFields)
+        decoder.__dict__ = dict(vars(step.args[0]))
+        return filters.map(decoder, *step.args[1:], **step.kw)
+    return step
 
 
 def require_kept_count(steps: Iterable[Any], place: str) -> None:

@@ -1,0 +1,248 @@
+import json
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import wds_stages as ws
+from tests.helpers import SIZES, Collect, all_keys, image_samples, image_stage, npy, real_keys, write_samples
+from tests.servers import http_server, served
+from wds_stages.catalog import indexing
+from wds_stages.catalog.groups import Grouping
+from wds_stages.catalog.key_hash import hash_keys
+from wds_stages.catalog.values import Text
+from wds_stages.cli.main import main
+
+COUNT = 30
+ROWS = [
+    {
+        "score": float("nan") if n == 9 else n % 10 + 0.25,
+        "lang": ["en", "de", "it's"][n % 3],
+        "meta": {"rank": n, "tags": ["cat"] * (n % 2)},
+        "width": -1,
+        "error": None,
+        "mixed": "high" if n == 4 else 5.4,
+        **({"rare": 1} if n == 17 else {}),
+    }
+    for n in range(COUNT)
+]
+HW = [SIZES[n * n % 11 % len(SIZES)] for n in range(COUNT)]
+
+
+@pytest.fixture(scope="module")
+def urls(tmp_path_factory):
+    more = [
+        {"json": json.dumps(row).encode(), "txt": b"no. %d" % n, "npy": npy(np.arange(n + 2))}
+        for n, row in enumerate(ROWS)
+    ]
+    return write_samples(tmp_path_factory.mktemp("where"), [a | b for a, b in zip(image_samples(COUNT), more)], 5)
+
+
+def numbers(dataset):
+    return sorted(int(key) for key in (real_keys(dataset) if dataset.batching else (s["__key__"] for s in dataset)))
+
+
+def chosen(keeps):
+    return [n for n in range(COUNT) if keeps(n)]
+
+
+def by_length():
+    return ws.bucket_batched(ws.LengthBuckets(), budget=200, size="npy")
+
+
+@pytest.mark.parametrize(
+    ("text", "keeps"),
+    [
+        ("width >= 64 AND score > 5", lambda n: HW[n][1] >= 64 and n % 10 >= 5 and n != 9),
+        ("WIDTH * Height * 1000000 > 4e9 and SCORE < 3;", lambda n: HW[n][0] * HW[n][1] > 4000 and n % 10 < 3),
+        ("json.width = -1 AND length <= 4 -- tokens", lambda n: n <= 2),
+        ("lang IN ('de', 'it''s') AND cls <> 1", lambda n: n % 3 == 2),
+        ("meta.rank BETWEEN 3 AND 8 AND list_contains(meta.tags, 'cat')", lambda n: n in (3, 5, 7)),
+        ("len(list_filter(meta.tags, lambda tag: tag = 'cat')) = 0", lambda n: n % 2 == 0),
+        ("key LIKE '%7' OR url LIKE '%part-000.tar'", lambda n: n % 10 == 7 or n < 6),
+        ("rare = 1 AND error IS NULL", lambda n: n == 17),
+        ("score IS NULL", lambda n: n == 9),
+        ("TRY_CAST(mixed AS DOUBLE) > 5", lambda n: n != 4),
+        ("txt LIKE 'no. 2_'", lambda n: n >= 20),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("block_size", [None, 11])
+def test_sql(urls, text, keeps, block_size):
+    dataset = pickle.loads(pickle.dumps(ws.IndexedShards(urls, block_size=block_size).where(text)))
+    assert numbers(dataset) == chosen(keeps) and len(dataset) == len(chosen(keeps))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("score > 5; SELECT 1", "is not one expression"),
+        ("true; INSTALL spatial", "is not one SQL expression"),
+        ("score > 5 FROM samples", "is not one expression"),
+        ("score > 5 LIMIT 3", "is not one expression"),
+        ("score, width", "is not one expression"),
+        ("score >", "syntax error"),
+        ("", "is not one SQL expression"),
+        ("key IN (SELECT * FROM 'keys.csv')", "holds a subquery"),
+        ("row_number() OVER () < 5", "holds a window function"),
+        ("random() < 0.5", r"calls random\(\).*use split"),
+        ("year(now()) > 2000", r"calls now\(\)"),
+    ],
+)
+def test_sql_that_is_not_one_expression_of_a_sample_is_refused_at_once(urls, text, message):
+    with pytest.raises(ValueError, match=message):
+        ws.IndexedShards(urls).where(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("scor > 5", "unknown column 'scor'; did you mean 'score'.* height, width, length, key, url, .*meta.rank"),
+        ("meta.rnak IS NULL", "unknown column 'meta.rnak'"),
+        ('lang = "en"', "unknown column 'en'.*single quotes"),
+        ("mixed > 5", "mixed is mixed.*TRY_CAST"),
+        ("score > avg(score)", "cannot contain aggregates"),
+        ("length(read_text('notes.txt')) > 0", "table function"),
+    ],
+)
+def test_sql_that_cannot_be_answered_says_why(urls, text, message):
+    with pytest.raises(ValueError, match=message):
+        len(ws.IndexedShards(urls).where(text))
+
+
+@pytest.mark.parametrize("keeps", [lambda row: row.get("scor", 9) > 5, lambda row: row.scor is None or row.scor > 5])
+@pytest.mark.parametrize("block_size", [None, 7])
+def test_a_misspelt_field_is_an_error_and_a_rare_one_is_not(urls, keeps, block_size):
+    shards = ws.IndexedShards(urls, block_size=block_size)
+    with pytest.raises(ValueError, match=r"unknown field 'scor'.*did you mean 'score'"):
+        len(shards.where(keeps, fields=["scor"]))
+    assert numbers(shards.where(lambda row: row.rare and not row.error, fields=["rare", "error"])) == [17]
+
+
+def test_a_row_has_its_real_sizes_whatever_the_stage_measures(urls):
+    shards, wide = ws.IndexedShards(urls), chosen(lambda n: HW[n][1] > 60 and n >= 8)
+    for test in (lambda row: row.width > 60 and row.length >= 10, "width > 60 AND length >= 10"):
+        for stage in (by_length(), image_stage()):
+            assert numbers(shards.where(test).compose(stage)) == wide
+    assert numbers(shards.where(lambda row: row.shape == (*HW[3], 5) and row.hw == HW[3]).compose(by_length())) == [3]
+
+
+def test_a_sample_with_no_picture_has_no_width(tmp_path):
+    shards = ws.IndexedShards(write_samples(tmp_path, [{"npy": npy(np.arange(5))}]))
+    for test in (lambda row: row.width < 512, "width < 512"):
+        with pytest.raises(ws.SampleError, match=r"sample 0000 in "):
+            len(shards.where(test).compose(by_length()))
+    assert len(shards.where(lambda row: row.shape == ws.Shape(length=5))) == 1
+
+
+@pytest.mark.parametrize(("depth", "readable"), [(600, True), (900, False), (5000, False)])
+def test_deep_json_is_read_or_goes_to_the_handler(tmp_path, depth, readable, monkeypatch):
+    monkeypatch.setattr(indexing, "_PARALLEL_BYTES", 0)
+    samples = [{"json": b'{"a": ' + b"[" * levels + b"]" * levels + b"}"} for levels in (1, depth, 1, 1)]
+    shards = ws.IndexedShards(write_samples(tmp_path, samples, 2), handler=(errors := Collect()))
+    assert len(shards.where(lambda row: row.get("a") is not None, fields=["a"])) == 3 + readable
+    assert [error.key for error in errors] == ["0001"] * (not readable)
+
+
+def test_a_value_that_cannot_be_read_goes_to_the_handler_unless_the_answer_is_plain(tmp_path):
+    samples = image_samples(4)
+    samples[1]["jpg"], samples[2]["json"] = b"damaged", b'{"score": '
+    shards = ws.IndexedShards(write_samples(tmp_path, samples), handler=(errors := Collect()))
+    assert numbers(shards.where("width > 0 AND score >= 0")) == [0, 3]
+    assert [error.key for error in errors] == ["0001", "0002"]
+    assert numbers(shards.where("width IS NOT NULL AND key <> '0002' AND score >= 0")) == [0, 3]
+    assert len(errors) == 2
+
+
+def test_filters_on_keys_and_indexed_values_download_no_media(urls):
+    main(["index", *urls, "--fields=score"])
+    with http_server(urls[0].rpartition("/")[0]) as server:
+        shards = ws.IndexedShards(served(server, urls))
+        assert len(shards) == COUNT
+        server.asked.clear()
+        server.sent.clear()
+        assert (
+            len(shards.where("score > 5 AND width > 0").where(lambda row: row.key < "0010" and "://" in row.url)) == 4
+        )
+        assert sum(map(len, shards.split(0.5, 0.5))) == COUNT
+        assert max(server.sent, default=0) <= 1
+
+
+def test_an_id_lets_a_functions_counts_be_kept(urls):
+    calls = []
+    for id, again in ((None, True), ("all", True), ("all", False), ("another", True)):
+        calls.clear()
+        shards = ws.IndexedShards(urls, block_size=10).where(lambda row: calls.append(row.key) is None, id=id)
+        assert len(shards) == COUNT
+        assert (len(set(calls)) == COUNT) == again
+
+
+def test_a_split_is_by_key_alone(urls):
+    train, val = ws.IndexedShards(urls).split(0.7, 0.3)
+    assert sorted(numbers(train) + numbers(val)) == list(range(COUNT))
+    assert numbers(val) == [0, 17, 19, 20]  # these must never change
+    fewer = ws.IndexedShards(urls[:0:-1], block_size=7, seed=5).split(0.7, 0.3)[1]
+    assert numbers(fewer.compose(image_stage())) == [n for n in numbers(val) if n >= 6]
+    assert numbers(ws.IndexedShards(urls).split(0.7, 0.3, seed=1)[1]) != numbers(val)
+    for fractions in ((0.5, 0.4), (1,), (8, 2), (1.5, -0.5)):
+        with pytest.raises(ValueError, match="fractions"):
+            train.split(*fractions)
+
+
+@pytest.mark.parametrize("form", ["{:09d}", "train/n{:08d}_a_long_ending"])
+def test_the_hash_of_keys_is_even_and_fresh_for_each_seed(form):
+    keys = Text.of(form.format(n) for n in range(100_000))
+    first, second = (hash_keys(keys, seed) >> np.uint64(62) for seed in (0, 1))
+    assert np.bincount((4 * first + second).astype(int)) == pytest.approx([6250] * 16, abs=300)
+
+
+@pytest.mark.parametrize("block_size", [None, 8])
+def test_groups(urls, block_size):
+    shards = ws.IndexedShards(urls, block_size=block_size).where("key <> '0000'")
+    groups = shards.group_by("lang")
+    assert {lang: numbers(group) for lang, group in groups.items()} == {
+        lang: chosen(lambda n, lang=lang: n and ROWS[n]["lang"] == lang) for lang in ("de", "en", "it's")
+    }
+    narrowed = groups["de"].where("score > 2 AND width > 40 AND url NOT LIKE '%004.tar'").compose(image_stage())
+    assert numbers(narrowed) == chosen(lambda n: n % 3 == 1 and n % 10 >= 2 and HW[n][1] > 40 and n < 24)
+    assert list(shards.group_by("cls")) == [0, 1, 2]
+    assert {value: len(group) for value, group in shards.group_by("rare").items()} == {1: 1, None: 28}
+    assert numbers(pickle.loads(pickle.dumps(groups["en"].group_by("rare")[None]))) == list(range(3, 30, 3))
+    with pytest.raises(ValueError, match="unknown field 'lnag'; did you mean 'lang'"):
+        shards.group_by("lnag")
+    with pytest.raises(ValueError, match=r"needs one value a sample, but sample .* has"):
+        shards.group_by("meta.tags")
+
+
+@pytest.mark.parametrize("block_size", [None, 8])
+def test_get(urls, block_size):
+    shards = ws.IndexedShards(urls, block_size=block_size)
+    assert [shards.get(key)["txt"] for key in all_keys(COUNT)] == [b"no. %d" % n for n in range(COUNT)]
+    for dataset, key in ((shards, "7"), (shards.where("score < 5"), "0007")):
+        with pytest.raises(KeyError, match=f"no sample has the key '{key}'"):
+            dataset.get(key)
+    assert shards.decode().get("0007")["cls"] == b"1"
+
+
+def test_a_mix_is_filtered_split_grouped_and_searched_part_by_part(urls, tmp_path):
+    plain = ws.IndexedShards(write_samples(tmp_path, [{"json": b'{"lang": "en"}'}] * 4))
+    both = ws.mix({"a": ws.IndexedShards(urls), "b": plain}, repeats={"b": 2})
+    assert len(both.where("score > 8 OR score IS NULL AND key = '0001'")) == 5 + 2
+    assert sum(map(len, both.split(0.7, 0.3))) == COUNT + 8
+    assert {lang: len(group) for lang, group in both.group_by("lang").items()} == {"de": 10, "en": 18, "it's": 10}
+    assert both.get("0020")["txt"] == b"no. 20"
+    with pytest.warns(UserWarning, match=r"the key '0001' is in .* and also in"):
+        assert both.get("0001")["txt"] == b"no. 1"
+
+
+@pytest.mark.parametrize("block_size", [None, 8])
+def test_a_mix_of_groups_reads_the_field_once_for_them_all(urls, block_size, monkeypatch):
+    shards = ws.IndexedShards(urls, block_size=block_size).where("cls = 0 OR key < '0009'")
+    groups, divided, divide = shards.group_by("cls"), [], Grouping._divided
+    monkeypatch.setattr(Grouping, "_divided", lambda *arguments: divided.append(1) or divide(*arguments))
+    batches = list(ws.mix(groups, weights=[1, 1, 1], total=30).compose(image_stage()))
+    assert Counter(int(key) % 3 for key in real_keys(batches)) == {0: 10, 1: 10, 2: 10} or block_size
+    assert all(int(key) % 3 == part for b in batches for key, part in zip(b["__key__"], b["__source__"]))
+    assert set(real_keys(batches)) == {f"{n:04d}" for n in chosen(lambda n: n % 3 == 0 or n < 9)}
+    assert len(divided) == 1 or block_size

@@ -1,0 +1,113 @@
+"""Samples with the columns of a table's row, found by key."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..core.shape import Array
+from ..media.kinds import extension
+from ..media.measure import Measure
+from .columns import KEYS, Column, SizeColumn
+from .joined_sizes import depends_on, plain_paths, sizes_from
+from .problems import Problems
+from .source import Block, Cut, Request, Source, Wrapper
+from .table.lookup import Table
+from .values import ArrowValues, Values
+
+MISSING = ("error", "drop", "none")
+
+
+class Joined(Wrapper):
+    def __init__(self, inner: Source, table: Table, missing: str) -> None:
+        super().__init__(inner)
+        self._table, self._missing = table, missing
+        self._documents = [name for name in table.columns if extension(name) == "json"]
+        self._last: tuple[Cut, Array] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
+
+    def key(self) -> Any:
+        inner = self.inner.key()
+        return None if inner is None else [inner, "join", self._table.digest, self._missing]
+
+    @property
+    def joined(self) -> Sequence[str]:
+        return [*self._table.columns, *self.inner.joined]
+
+    def extent(self, request: Request) -> int:
+        return self.inner.extent(self._inner_request(request))
+
+    def block(self, cut: Cut, request: Request) -> Block:
+        block = self.inner.block(cut, inner := self._inner_request(request))
+        if request.measure and inner.measure is None:
+            column = self._sizes(cut, request.measure)
+            block = Block(replace(block.population, sizes=column.sizes), {**column.problems, **block.problems})
+        if self._missing == "none":
+            return block
+        members = block.population.rows(np.arange(len(block.population)))
+        found = self._places(cut)[members] >= 0
+        if found.all():
+            return block
+        if self._missing == "drop":
+            return block.keeping(members[found], {})
+        return block.keeping(members, dict.fromkeys(members[~found].tolist(), self._absence()))
+
+    def columns(self, cut: Cut, columns: Sequence[Column]) -> list[Any]:
+        own = {at: self._sizes(cut, c) for at, c in enumerate(columns) if isinstance(c, Measure) and self._changes(c)}
+        rest = [column for at, column in enumerate(columns) if at not in own]
+        stored = iter(self.inner.columns(cut, rest) if rest else ())
+        return [own[at] if at in own else next(stored) for at in range(len(columns))]
+
+    def joined_column(self, cut: Cut, name: str) -> Values:
+        if name not in self._table.columns:
+            return self.inner.joined_column(cut, name)
+        places = self._places(cut)
+        # A filter must not take a row that is missing for one that fails it.
+        codes = np.where(places < 0, 0, -1) if self._missing == "error" else places[:0]
+        return ArrowValues(self._table.column(name, places), problems=Problems.coded(codes, [self._absence()]))
+
+    def complete(self, numbers: Array, samples: list[Any]) -> None:
+        self.inner.complete(numbers, samples)
+        read = [sample for sample in samples if isinstance(sample, dict)]
+        for sample, row in zip(read, self._table.records([sample["__key__"] for sample in read])):
+            sample.update(row or dict.fromkeys(self._table.columns))
+            for name in self._documents:  # as a shard would hold it, for `.decode()` to parse
+                if isinstance(sample[name], str):
+                    sample[name] = sample[name].encode()
+
+    def _places(self, cut: Cut) -> Array:
+        if (last := self._last) is None or last[0] != cut:
+            last = self._last = cut, self._table.find(self.inner.columns(cut, [KEYS])[0].text())
+        return last[1]
+
+    def _absence(self) -> str:
+        return (
+            f"has no row in table {self._table.name}, whose first key is {self._table.first_key()!r}; add one, "
+            "or give join() missing='drop' or 'none'"
+        )
+
+    def _changes(self, measure: Measure) -> bool:
+        return depends_on(measure, self._table.columns)
+
+    def _inner_request(self, request: Request) -> Request:
+        return replace(request, measure=None) if request.measure and self._changes(request.measure) else request
+
+    def _sizes(self, cut: Cut, measure: Measure) -> SizeColumn:
+        paths = plain_paths(measure, self.joined)
+        arrays = {axis: self.joined_column(cut, name).arrow() for axis, name in paths.items()}
+        if (column := sizes_from(arrays, paths)) is not None:
+            return column
+
+        def completed(sample: dict[str, Any]) -> Any:
+            self.complete(np.zeros(1, np.int64), [sample])
+            return measure(sample)
+
+        # The index may keep these sizes for as long as the table stays the same.
+        name = None if measure.column is None else f"{measure.column} with {self._table.digest}"
+        found: SizeColumn = self.inner.columns(cut, [Measure(completed, measure.measures, size_id=name)])[0]
+        return found
