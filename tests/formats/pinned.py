@@ -116,6 +116,12 @@ def bands(budget=1200, size="json.tokens", **options):
     return ws.bucket_batched(ws.LengthBuckets(), budget=budget, size=size, **options)
 
 
+def _with_outliers(sample):
+    """Some lengths lie just within a quarter of the longest, and some just beyond."""
+    row = int(sample["__key__"])
+    return (1000, 990, 980, 970, 960, 950, 753, 752, 748, 747, 746, 745)[row] if row < 12 else 100 + row % 50
+
+
 def own(kind, **options):
     return ws.bucket_batched(kind(), batch_size=5, size=PICTURE, **options)
 
@@ -200,6 +206,8 @@ def cases():
         found[f"own schedule {remainder}"] = case(ws.multiscale_batched(Growing(), remainder=remainder, seed=2))
         for make, sync in itertools.product((aspect, edges, bands), ("cost", "shape")):
             found[f"{make.__name__} {sync} {remainder}"] = case(make(sync=sync, remainder=remainder))
+    found["large bands on many ranks"] = case(bands(2000), data="large", legs=((8, 60),))
+    found["outliers"] = case(bands(4000, _with_outliers, batch_size=8))
     return found
 
 
