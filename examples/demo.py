@@ -1,13 +1,16 @@
-"""Writes shards, runs a bucketed epoch and saves a contact sheet: python examples/demo.py [FOLDER]"""
+"""Writes shards, trains a small model on them and saves a contact sheet: python examples/demo.py [FOLDER]
+
+Each subfolder of FOLDER is a class. With no FOLDER it draws its own pictures.
+"""
 
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 
-import webdataset as wds
+import torch
 from drawings import drawings
+from model import SmallCNN
 
 import wds_stages as ws
 
@@ -15,7 +18,7 @@ import wds_stages as ws
 def write(folder):
     written = ws.write_shards(folder, "shards/demo-%06d.tar", overwrite=True)
     print(f"wrote {written.samples} pictures to {len(written.shards)} shards in shards/", *written.skipped, sep="\n")
-    return [str(path) for path in written.shards]
+    return ws.IndexedShards([str(path) for path in written.shards]).decode()
 
 
 def write_drawings():
@@ -26,22 +29,48 @@ def write_drawings():
         return write(folder)
 
 
+def stage(side, **crop):
+    buckets = ws.AspectBuckets.for_area(side * side, min_side=side // 2, max_side=side * 2, step=side // 8)
+    return ws.bucket_batched(buckets, batch_size=8, transform=ws.fit_image(output="tensor", **crop))
+
+
+def labelled(sample):
+    """Pictures in no subfolder form class 0."""
+    return {**sample, "cls": sample.get("cls", 0)}
+
+
+def train(shards):
+    shards = shards.map(labelled)
+    torch.manual_seed(0)
+    model = SmallCNN(classes=1 + max(sample["cls"] for sample in shards))
+    loader = ws.WebLoader(shards.compose(stage(64, crop="random", flip=True)), num_workers=1)
+    optimizer = torch.optim.Adam(model.parameters())
+    rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=5 * len(loader), pct_start=0.1)
+    for epoch in range(5):
+        keys, total, start = [], 0.0, time.perf_counter()
+        for batch in loader:
+            losses = torch.nn.functional.cross_entropy(model(batch["image"]), batch["cls"], reduction="none")
+            loss = (losses * ws.loss_weight(batch)).sum()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            rates.step()
+            keys += batch["__key__"]
+            total += loss.item()
+        counts = f"{len(keys)} pictures, {len(set(keys))} distinct, {len(keys) / (time.perf_counter() - start):.0f}"
+        print(f"epoch {epoch}: {counts} a second, loss {total / len(loader):.3f}")
+
+
 def main():
-    urls = write(sys.argv[1]) if len(sys.argv) > 1 else write_drawings()
-    buckets = ws.AspectBuckets.for_area(256 * 256, min_side=128, max_side=512, step=32)
-    stage = ws.bucket_batched(buckets, batch_size=8, transform=ws.fit_image(output="tensor"))
-    dataset = wds.WebDataset(urls, shardshuffle=100, nodesplitter=ws.split_by_rank()).compose(stage)
-
-    seen, shown, start = Counter(), {}, time.perf_counter()
-    for batch in ws.WebLoader(dataset, num_workers=min(2, len(urls))):
-        seen.update(batch["__key__"])
-        if len(shown) < 6:
-            shown.setdefault(batch["__shape__"], batch)
-    seconds = time.perf_counter() - start
-
-    print(ws.plan_report(ws.IndexedShards(urls), stage, num_workers=2))
+    shards = write(sys.argv[1]) if len(sys.argv) > 1 else write_drawings()
+    print(ws.plan_report(shards, stage(256)), end="\n\n")
+    train(shards)
+    shown = {}
+    for batch in shards.compose(stage(256)):
+        shown.setdefault(batch["__shape__"], batch)
+        if len(shown) == 6:
+            break
     ws.contact_sheet(shown.values()).save("shards/demo.png")
-    print(f"\none epoch: {seen.total()} pictures, {len(seen)} distinct, {seen.total() / seconds:.0f} a second")
     print("saved some batches to shards/demo.png")
 
 

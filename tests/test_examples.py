@@ -24,7 +24,8 @@ def falls(output):
 @pytest.mark.parametrize("real", [False, True], ids=["drawings", "photos"])
 def test_demo(tmp_path, real):
     output = run(EXAMPLES / "demo.py", *[shared("data/photos")] if real else [], cwd=tmp_path, warm=True)
-    assert "240 pictures, 240 distinct" in output
+    epochs = re.findall(r"epoch \d: 240 pictures, 240 distinct, .* loss ([\d.]+)", output)
+    assert len(epochs) == 5 and float(epochs[-1]) < 0.93 * float(epochs[0])
     assert 0 < float(re.search(r"cropped +([\d.]+)%", output)[1]) < 8
     assert Image.open(tmp_path / "shards/demo.png").height > 500
 
