@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # Development pins torch, so that results can be compared. The package itself takes any from 2.3.
 TORCH = torch==2.13.0
+# The pictures for the demo. With none, it draws some.
+SRC ?= $(wildcard ../shared/data/photos)
 
 .PHONY: demo test lint tools bench peers fuzz
 
@@ -15,6 +17,7 @@ test: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy --strict wds_stages
 
 bench: $(VENV)/.dev

@@ -16,6 +16,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# A loader that is collected with a traceback waits this long for each worker.
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 1.0
 # Workers of a fork server get their dataset by pickle and inherit nothing, as spawned ones do, but start at once.
 multiprocessing.set_forkserver_preload(["tests.helpers", "wds_stages.api"])
 
