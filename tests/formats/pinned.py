@@ -207,7 +207,7 @@ def cases():
         for make, sync in itertools.product((aspect, edges, bands), ("cost", "shape")):
             found[f"{make.__name__} {sync} {remainder}"] = case(make(sync=sync, remainder=remainder))
     found["large bands on many ranks"] = case(bands(2000), data="large", legs=((8, 60),))
-    found["outliers"] = case(bands(4000, _with_outliers, batch_size=8))
+    found["outliers"] = case(bands(2000, _with_outliers, batch_size=2))
     return found
 
 
