@@ -99,7 +99,7 @@ def check_budget(pipeline, batches):
 def check_epochs(pipeline, loaders):
     """Guarantees 1 to 3, over two epochs. Gives each rank's batches of both, and the states of the first."""
     first, states = run_epoch(loaders)
-    stats = sum((Counter(loader.stats()) for loader in loaders), Counter())
+    stats = sum((Counter(loader.stats() | {"parts": 0}) for loader in loaders), Counter())
     second, _ = run_epoch(loaders)
     assert len(first[0]) == len(second[0]) or not pipeline.rule.same_length, "the epochs differ in length"
     epochs = [[batch for rank in ranks for batch in rank] for ranks in (first, second)]

@@ -100,8 +100,22 @@ def by_score(shards):
     return shards.where(lambda row: row.score >= 3, fields=["score"])
 
 
+def mixed(data, **options):
+    parts = {"a": by_score(plain(data)), "b": ws.IndexedShards(data.b)}
+    return ws.mix(parts, repeats={"a": 0.5, "b": 1.5}, **options)
+
+
+def nested_in_blocks(data, **options):
+    inner = ws.mix({"b": ws.IndexedShards(data.b)}, repeats=2)
+    return ws.mix({"a": by_score(in_blocks(data)), "inner": inner}, repeats={"a": 0.5}, **options)
+
+
 SOURCES = {
     "plain": SourceLine(plain),
+    "mix": SourceLine(mixed, lambda row: 1.5 if row.part == "b" else 0.5 * good(row), at_home=0.7),
+    "mix of mixes in blocks": SourceLine(
+        nested_in_blocks, lambda row: 2 if row.part == "b" else 0.5 * good(row), at_home=0.6
+    ),
     "filtered": SourceLine(lambda data, **options: by_score(plain(data, **options)), good),
     "many blocks": SourceLine(in_blocks, at_home=0.6),
     "filtered blocks": SourceLine(lambda data, **options: by_score(in_blocks(data, **options)), good, at_home=0.6),
