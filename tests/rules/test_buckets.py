@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wds_stages as ws
-from tests.helpers import size_table
+from tests.helpers import read_streamed, size_table, write_samples
+from tests.media.test_media import clip
 from wds_stages import AspectBuckets, LengthBuckets, Shape, Sizes, VideoBuckets
 
 RNG = np.random.default_rng(0)
@@ -206,3 +207,16 @@ def test_bad_saved_buckets_are_named(change, message, tmp_path):
 def test_bad_settings_fail_when_made(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize("source", [ws.IndexedShards, read_streamed], ids=["planned", "streamed"])
+def test_video_frames_are_counted_and_sampled_at_the_buckets_rate(tmp_path, source):
+    urls = write_samples(tmp_path, [{"mp4": clip(20)}])  # 2 s, whose frame n is grey of level 8n
+    buckets = VideoBuckets.preset("fixed", classes={1: [(16, 16, 1)]}, fps=5, frame_multiple=4)
+    stage = ws.bucket_batched(buckets, batch_size=1, transform=ws.fit_video(window="start"))
+    (batch,) = source(urls).compose(stage)
+    assert batch["__shape__"] == Shape(16, 16, 9) and batch["video_length"].tolist() == [9]
+    assert batch["video"][0, 0, :, 8, 8].tolist() == pytest.approx(range(0, 144, 16), abs=3)
+    for pace in ({"fps": 8}, {"stride": 2}):
+        with pytest.raises(ValueError, match="count frames at fps=5"):
+            ws.bucket_batched(buckets, batch_size=1, transform=ws.fit_video(**pace))

@@ -46,7 +46,7 @@ def add_stage_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-side", type=int, help="default: twice the side of the largest area")
     add("--step", type=int, default=64, help="sides are multiples of this (default: 64)")
     add("--pick", choices=PICKS, default="largest", help="among the areas that a picture is large enough for")
-    add("--weights", type=float, nargs="+", help="for --pick random: one for each area")
+    add("--tier-weights", type=float, nargs="+", help="for --pick random: one for each area")
     add("--no-upscale", action="store_true", help="as kohya's bucket_no_upscale: pictures keep their size, or shrink")
     add("--fps", type=float, help="for video: count frames at this rate")
     add("--pad-multiple", type=int, default=1, help="for lengths")
@@ -76,20 +76,20 @@ def open_shards(
 
 
 def make_buckets(arguments: argparse.Namespace, sizes: Callable[[], Sizes]) -> Any:
-    tiered = arguments.pick != "largest" or arguments.weights or arguments.no_upscale
+    tiered = arguments.pick != "largest" or arguments.tier_weights or arguments.no_upscale
     text = arguments.buckets or (
         "aspect" if arguments.area or tiered else "video" if arguments.fps else _kind_for(sizes())
     )
     kind, _, detail = text.partition(":")
     if (tiered and kind != "aspect") or (arguments.fps is not None and kind != "video"):
-        raise ValueError(f"--pick, --weights and --no-upscale are for aspect buckets and --fps for video, not {text}")
+        raise ValueError(f"--pick, --tier-weights and --no-upscale are for aspect buckets, --fps for video; not {text}")
     areas, step = arguments.area or [512 * 512], arguments.step
     if text.lower().endswith(".json"):
         return load_buckets(text)
     if kind == "aspect":
         low = arguments.min_side or max(step, int(math.sqrt(min(areas)) / 2 // step) * step)
         high = arguments.max_side or int(math.sqrt(max(areas)) * 2 // step) * step
-        options = {"pick": arguments.pick, "weights": arguments.weights, "upscale": not arguments.no_upscale}
+        options = {"pick": arguments.pick, "weights": arguments.tier_weights, "upscale": not arguments.no_upscale}
         return AspectBuckets.for_area(areas, min_side=low, max_side=max(low, high), step=step, **options)
     if kind == "exact":
         return ExactBuckets(detail or "CHW")
