@@ -98,7 +98,7 @@ class Waves:
         wave = self._joined(*_in_cells(samples, stop, self._early), stop)
         self._taken[wave.places] = True
         self._count = max(1, min(_GROWTH * (stop - self.stop), WAVE_BYTES // usual))
-        self._early, self.stop = min(HORIZON_BYTES, _GROWTH * self._early), stop
+        self._early, self.stop = min(HORIZON_BYTES, _GROWTH**2 * self._early), stop
         return wave
 
     def _shard_of(self, places: Array) -> Array:
