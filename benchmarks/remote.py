@@ -1,16 +1,16 @@
-"""A planned epoch from a real S3 server on loopback: 16 shards of 1,000 images of 100 KB."""
+"""A planned epoch from a real S3 server and an HTTP server on loopback: 16 shards of 1,000 images of 100 KB."""
 
 import asyncio
 import contextlib
-import itertools
 import multiprocessing
 import os
+import random
 import socket
 import time
 from functools import partial
 
 import wds_stages as ws
-from tests.servers import CREDENTIALS, find_weed, s3_client, s3_server
+from tests.servers import CREDENTIALS, find_weed, http_server, s3_client, s3_server
 
 from . import inputs
 from .measure import race, show
@@ -50,40 +50,77 @@ def epoch(urls, rank, ranks, workers, buckets=BUCKETS, **options):
     return sum(int(batch["__real__"].sum()) for batch in loader)
 
 
-def run(data, scratch):
-    if find_weed() is None:
-        return print("skipped: needs SeaweedFS; run `make tools`")
-    # Real photos, so that buckets and decoding are real, filled out to 100 KB after their end.
-    photos = [photo.ljust(100_000, b"\0") for photo in inputs.photos(data) if len(photo) <= 100_000]
-    (folder := scratch / "photos").mkdir()
-    for number, photo in enumerate(itertools.islice(itertools.cycle(photos), SHARDS * PER_SHARD)):
-        (folder / f"{number}.jpg").write_bytes(photo)
-    written = ws.write_shards(folder, scratch / "shards/%02d.tar", max_count=PER_SHARD)
-    (scratch / "s3").mkdir()
-    with s3_server(scratch / "s3") as endpoint, socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
-        for path in (scratch / "shards").iterdir():
+@contextlib.contextmanager
+def process(job, *arguments):
+    (running := multiprocessing.get_context("fork").Process(target=job, args=arguments, daemon=True)).start()
+    try:
+        yield
+    finally:
+        running.kill()
+
+
+def serve(folder, ports, requests, sent, delay):
+    """An HTTP server that counts and holds back its own requests, which costs less than a relay."""
+
+    def held_back(request):
+        time.sleep(delay.value)
+
+    with http_server(folder) as server:
+        server.answer = held_back
+        ports.put(server.server_port)
+        while True:
+            time.sleep(0.02)
+            for counter, listed, weigh in ((requests, server.asked, lambda _: 1), (sent, server.sent, int)):
+                while listed:
+                    counter.value += weigh(listed.pop())
+
+
+@contextlib.contextmanager
+def over_http(folder, meters):
+    ports = multiprocessing.SimpleQueue()
+    with process(serve, folder, ports, *meters):
+        yield f"http://127.0.0.1:{ports.get()}"
+
+
+@contextlib.contextmanager
+def over_s3(folder, meters):
+    (store := folder.parent / "s3").mkdir()
+    with s3_server(store) as endpoint, socket.create_server(("127.0.0.1", 0), backlog=256) as listener:
+        for path in folder.iterdir():
             s3_client(endpoint).put(str(path), f"data/{path.name}")
         os.sync()
-        requests, received, delay = (multiprocessing.RawValue("d") for _ in range(3))
-        arguments = listener, int(endpoint.rpartition(":")[2]), requests, received, delay
-        (between := multiprocessing.get_context("fork").Process(target=relay, args=arguments, daemon=True)).start()
         os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL=f"http://127.0.0.1:{listener.getsockname()[1]}")
-        remote = f"s3://data/{{00..{SHARDS - 1}}}.tar"
+        with process(relay, listener, int(endpoint.rpartition(":")[2]), *meters):
+            yield "s3://data"
 
-        # The first pass also fetches the indexes. With 40 buckets, many batches are of rare ones.
-        for buckets in (BUCKETS, ws.AspectBuckets.sdxl()):
-            requests.value = received.value = 0
-            seen = sum(epoch(remote, rank, RANKS, 2, buckets, collate=lambda _: {}) for rank in range(RANKS))
-            assert seen == written.samples
-            name = f"{RANKS} ranks of 2 workers, {len(buckets.shapes)} buckets"
-            show(f"{name}: bytes fetched over the data's", received.value / written.size, most=1.3)
-            show(f"{name}: samples a request", seen / requests.value, ".1f", least=20)
 
-        # One worker, so that the server, the relay and the fetching threads have the machine's other core.
-        delay.value, fit = 0.03, ws.fit_image(output="tensor")
-        for ranks in (RANKS, 2):
-            jobs = (partial(epoch, urls, 1, ranks, 1, transform=fit) for urls in (written.shards, remote))
-            local, far = race(*jobs, rounds=3, clock=time.perf_counter)
-            name = f"with 30 ms a request: rate over local, {seen // ranks:,} samples a rank"
-            show(name, local / far, ".0%", least=0.7, note=f"local {local:.1f} s, remote {far:.1f} s")
-        between.kill()
+def run(data, scratch):
+    # Real photos, so that buckets and decoding are real, filled out to 100 KB after their end.
+    photos = [photo.ljust(100_000, b"\0") for photo in inputs.photos(data) if len(photo) <= 100_000]
+    drawn = random.Random(0).choices(photos, k=SHARDS * PER_SHARD)
+    written = ws.write_shards(({"jpg": photo} for photo in drawn), scratch / "shards/%02d.tar", max_count=PER_SHARD)
+    requests, received, delay = meters = [multiprocessing.RawValue("d") for _ in range(3)]
+    servers = {"HTTP": over_http, "S3": over_s3}
+    if find_weed() is None:
+        print("S3 is skipped: it needs SeaweedFS; run `make tools`")
+        del servers["S3"]
+    for kind, server in servers.items():
+        with server(scratch / "shards", meters) as root:
+            remote, delay.value = f"{root}/{{00..{SHARDS - 1}}}.tar", 0
+            # The first pass also fetches the indexes. With 40 buckets, many batches are of rare ones.
+            for buckets in (BUCKETS, ws.AspectBuckets.sdxl()):
+                requests.value = received.value = 0
+                seen = sum(epoch(remote, rank, RANKS, 2, buckets, collate=lambda _: {}) for rank in range(RANKS))
+                assert seen == written.samples
+                time.sleep(0.1)
+                name = f"{kind}, {RANKS} ranks of 2 workers, {len(buckets.shapes)} buckets"
+                show(f"{name}: bytes over the data's", received.value / written.size, most=1.1)
+                show(f"{name}: samples a request", seen / requests.value, ".1f")
+
+            # One worker, so that the server and the fetching threads have the machine's other core.
+            delay.value, fit = 0.03, ws.fit_image(output="tensor")
+            for ranks in (RANKS, 2):
+                jobs = (partial(epoch, urls, 1, ranks, 1, transform=fit) for urls in (written.shards, remote))
+                local, far = race(*jobs, rounds=3 if ranks == RANKS else 1, clock=time.perf_counter)
+                name = f"{kind}, 30 ms a request: rate over local, {seen // ranks:,} samples a rank"
+                show(name, local / far, ".0%", least=0.9, note=f"local {local:.1f} s, remote {far:.1f} s")

@@ -6,7 +6,7 @@ import json
 import os
 import threading
 from collections.abc import Callable, Generator, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from ...core.extras import need
 from .transport import CONNECTIONS, Busy, LockedOut, Replaced, Status, Transport
@@ -85,8 +85,17 @@ class Files(Transport):
 class S3(Transport):
     """s3fs's own reads cannot be told which ETag to expect, so these go to its client."""
 
+    # botocore takes far longer to parse its descriptions of S3 than to connect. Forked workers inherit these.
+    _descriptions: ClassVar[Any] = None
+
     def __init__(self, system: Any) -> None:
+        from aiobotocore.session import AioSession
+
         self.system = system
+        if system.session is None:
+            system.session = session = AioSession(**system.kwargs)
+            S3._descriptions = S3._descriptions or session.get_component("data_loader")
+            session.register_component("data_loader", S3._descriptions)
 
     def status(self, url: str) -> Status:
         return _status(self._call(self.system._info, url, refresh=True))
