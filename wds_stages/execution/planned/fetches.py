@@ -24,7 +24,8 @@ WAVE_BYTES, HORIZON_BYTES = 128 << 20, 1 << 30
 _WAVE_SAMPLES, _HORIZON_SAMPLES = 1 << 14, 1 << 17
 _FIRST_SAMPLES, _GROWTH = 16, 4
 _CELLS = (8 << 20, 2 << 20, 512 << 10, 128 << 10, 1)
-_FIRST_EARLY = 16 << 20  # bytes that the first wave may fetch before they are needed
+# The first waves fetch only this much before it is needed. The work on them hides the wait for the first large one.
+_SMALL_WAVES, _EARLY_BYTES = 2, 12 << 20
 # Each gap that is fetched saves a request. The narrowest are, up to this share of the bytes used.
 _WASTE = 0.06
 _HEADERS = 8 << 10  # the most that lies between neighbours and still counts as theirs
@@ -70,8 +71,7 @@ class Waves:
         self._numbers, self._shards, self._remote_only = share.indices, shards, remote_only
         self._taken = np.zeros(len(share.indices), bool)
         self._count = max(_FIRST_SAMPLES, int(share.bounds[min(workers, len(share))]))
-        self._early = _FIRST_EARLY
-        self.stop = self.fetched = self.wasted = 0
+        self._made = self.stop = self.fetched = self.wasted = 0
 
     @property
     def ended(self) -> bool:
@@ -95,10 +95,11 @@ class Waves:
         samples = samples.at(np.flatnonzero(near & ~self._taken[samples.places]))
         samples = samples.at(np.lexsort((samples.starts, samples.shards)))
 
-        wave = self._joined(*_in_cells(samples, stop, self._early), stop)
+        early = _EARLY_BYTES if self._made < _SMALL_WAVES else HORIZON_BYTES
+        wave = self._joined(*_in_cells(samples, stop, early), stop)
         self._taken[wave.places] = True
         self._count = max(1, min(_GROWTH * (stop - self.stop), WAVE_BYTES // usual))
-        self._early, self.stop = min(HORIZON_BYTES, _GROWTH**2 * self._early), stop
+        self._made, self.stop = self._made + 1, stop
         return wave
 
     def _shard_of(self, places: Array) -> Array:

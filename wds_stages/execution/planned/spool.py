@@ -82,7 +82,7 @@ class Spool:
         for pool in (self._planner, self._ahead, self._urgent):
             pool.shutdown()
         if self._board.leave():
-            for path in self._folder.glob("range-*"):
+            for path in self._folder.glob("*range-*"):
                 path.unlink(missing_ok=True)
 
     def _plan(self, waves: int, stop: int) -> None:
@@ -146,15 +146,15 @@ class Spool:
                 return
             entry = self._reader.shards.entry(part.shard)
             try:
-                data = RemoteFile(entry.url, entry.options, entry.stamp["version"]).read(part.start, part.stop)
+                with written_whole(path) as file:
+                    RemoteFile(entry.url, entry.options, entry.stamp["version"]).copy(part.start, part.stop, file.write)
             except OutageError:
                 raise
             except ShardError as error:  # it is gone or replaced, which asking again would not change
                 self._failed[part.shard] = error
                 raise
-            if not self._closed:
-                with written_whole(path) as file:
-                    file.write(data)
+            if self._closed:
+                path.unlink()
 
 
 class _Board:

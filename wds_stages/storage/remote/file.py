@@ -13,7 +13,7 @@ from webdataset.gopen import rewrite_url
 from ...core.extras import need
 from ..threads import Background
 from .systems import CLIENTS, S3, Files, file_system, kept
-from .transport import BLOCK_BYTES, Status, Transport, retrying
+from .transport import BLOCK_BYTES, GivenUp, Status, Transport, Unwritable, Write, retrying
 
 _BLOCKS_AHEAD = 4
 
@@ -75,15 +75,32 @@ class RemoteFile:
         return self._version is not None
 
     def read(self, start: int, stop: int) -> bytes:
-        def attempt() -> bytes:
-            data = self._transport.read(self._location, start, stop, self._version or "")
-            if len(data) != stop - start:
+        pieces: list[bytes] = []
+        self.copy(start, stop, pieces.append)
+        return b"".join(pieces)
+
+    def copy(self, start: int, stop: int, write: Write) -> None:
+        """Passes a range on as it arrives. A lost connection goes on where it stopped."""
+
+        def took(piece: bytes) -> None:
+            nonlocal start
+            if start + len(piece) > stop:
+                raise GivenUp("the server sent more than the range that was asked")
+            try:
+                write(piece)
+            except OSError as error:
+                raise Unwritable(error) from None
+            start += len(piece)
+
+        def attempt() -> None:
+            if start < stop:
+                self._transport.read(self._location, start, stop, self._version or "", took)
+            if start < stop:
                 if self._version:
                     self._transport.confirm(self._location, self._version)
-                raise OSError(f"asked for {stop - start} bytes and got {len(data)}")
-            return data
+                raise OSError(f"the answer ended {stop - start:,} bytes early")
 
-        return retrying(self.url, attempt, seen=self._seen) if stop > start else b""
+        retrying(self.url, attempt, seen=self._seen)
 
     def whole(self) -> bytes:
         """A small file, in one request."""

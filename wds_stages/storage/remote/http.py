@@ -13,7 +13,7 @@ import requests
 from urllib3.util import Retry
 
 from ...core.limits import limit
-from .transport import BLOCK_BYTES, CONNECTIONS, GivenUp, LockedOut, Replaced, Status, Transport, pause
+from .transport import CONNECTIONS, PIECE_BYTES, GivenUp, LockedOut, Replaced, Status, Transport, Write, pause
 
 _SILENCE_SECONDS = 60
 _PASSING = frozenset({408, 425, 429, 499, *range(500, 600)})
@@ -69,7 +69,7 @@ class Http(Transport):
             known = size.isdigit() and not _encoded(answer)
             return Status(int(size) if known else None, self._version(answer), ranged and known)
 
-    def read(self, url: str, start: int, stop: int, version: str) -> bytes:
+    def read(self, url: str, start: int, stop: int, version: str, write: Write) -> None:
         with self._get(url, version, Range=f"bytes={start}-{stop - 1}") as answer:
             if answer.status_code == 416:
                 raise Replaced
@@ -77,11 +77,12 @@ class Http(Transport):
             sent = answer.headers.get("Content-Range", "bytes 0-")
             if not sent.startswith(f"bytes {start}-"):
                 raise OSError(f"asked for bytes {start}-{stop - 1} and got {sent}")
-            return bytes(answer.raw.read(stop - start + 1, decode_content=False))
+            for piece in answer.raw.stream(PIECE_BYTES, decode_content=False):
+                write(piece)
 
     def stream(self, url: str, version: str) -> Generator[bytes, None, None]:
         with self._get(url, version) as answer:
-            yield from answer.iter_content(BLOCK_BYTES // 4)
+            yield from answer.iter_content(PIECE_BYTES)
 
     def _version(self, answer: requests.Response) -> str:
         return answer.headers.get("ETag") or answer.headers.get("Last-Modified", "")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from ...core.extras import need
-from .transport import CONNECTIONS, Busy, LockedOut, Replaced, Status, Transport
+from .transport import CONNECTIONS, PIECE_BYTES, Busy, LockedOut, Replaced, Status, Transport, Write
 
 T = TypeVar("T")
 
@@ -63,12 +63,13 @@ class Files(Transport):
     def status(self, url: str) -> Status:
         return _status(self.system.info(url))
 
-    def read(self, url: str, start: int, stop: int, version: str) -> bytes:
+    def read(self, url: str, start: int, stop: int, version: str, write: Write) -> None:
         if self.system.async_impl:
-            return bytes(self.system.cat_file(url, start=start, end=stop))
+            write(self.system.cat_file(url, start=start, end=stop))
+            return
         with self.system.open(url, cache_type="none") as file:  # the others' cat_file reads megabytes ahead
             file.seek(start)
-            return bytes(file.read(stop - start))
+            write(file.read(stop - start))
 
     def stream(self, url: str, version: str) -> Generator[bytes, None, None]:
         yield self.system.cat_file(url)
@@ -100,20 +101,23 @@ class S3(Transport):
     def status(self, url: str) -> Status:
         return _status(self._call(self.system._info, url, refresh=True))
 
-    def read(self, url: str, start: int, stop: int, version: str) -> bytes:
-        return bytes(self._call(self._get, url, version, Range=f"bytes={start}-{stop - 1}"))
+    def read(self, url: str, start: int, stop: int, version: str, write: Write) -> None:
+        self._call(self._get, url, version, write, Range=f"bytes={start}-{stop - 1}")
 
     def stream(self, url: str, version: str) -> Generator[bytes, None, None]:
-        yield self._call(self._get, url, version)
+        pieces: list[bytes] = []
+        self._call(self._get, url, version, pieces.append)
+        yield from pieces
 
-    async def _get(self, url: str, version: str, **asked: str) -> Any:
+    async def _get(self, url: str, version: str, write: Write, **asked: str) -> None:
         bucket, key, version_id = self.system.split_path(url)
         asked |= {name: value for name, value in (("IfMatch", version), ("VersionId", version_id)) if value}
         answer = await self.system._call_s3("get_object", Bucket=bucket, Key=key, **self.system.req_kw, **asked)
         try:
             if version and answer.get("ETag", version) != version:
                 raise Replaced
-            return await answer["Body"].read()
+            while piece := await answer["Body"].read(PIECE_BYTES):
+                write(piece)
         finally:
             answer["Body"].close()
 

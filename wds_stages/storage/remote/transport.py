@@ -6,16 +6,18 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from ...core.errors import OutageError, ShardError
 from ...core.limits import limit
 from ...core.naming import shown, without_secrets
 
 T = TypeVar("T")
+Write: TypeAlias = Callable[[bytes], object]
 
 CONNECTIONS = 32  # at once, for one rank
 BLOCK_BYTES = 4 << 20
+PIECE_BYTES = 256 << 10  # a buffer this small is reused, where a large one costs fresh pages each time
 FIRST_PAUSE = 0.25
 _LONGEST_PAUSE, _LONGEST_ASKED = 60, 600
 
@@ -34,8 +36,8 @@ class Transport(ABC):
     def status(self, url: str) -> Status: ...
 
     @abstractmethod
-    def read(self, url: str, start: int, stop: int, version: str) -> bytes:
-        """Part of the file, which must still be of this version, if that is not ""."""
+    def read(self, url: str, start: int, stop: int, version: str, write: Write) -> None:
+        """Passes on part of the file, which must still be of this version, if that is not ""."""
 
     @abstractmethod
     def stream(self, url: str, version: str) -> Generator[bytes, None, None]:
@@ -64,6 +66,10 @@ class GivenUp(Exception):
     """The client has made all the attempts itself."""
 
 
+class Unwritable(Exception):
+    """What arrived could not be written here. Its argument is the error to raise."""
+
+
 class LockedOut(Exception):
     """Our credentials are missing or have run out, which is so for every shard."""
 
@@ -84,6 +90,8 @@ def retrying(url: str, attempt: Callable[[], T], *, seen: bool = False) -> T:
             return attempt()
         except (ImportError, MemoryError, ShardError):
             raise
+        except Unwritable as error:
+            raise error.args[0] from None
         except Exception as error:
             failure = error
         # Nothing is chained to the library's error, whose text may hold the URL's signature.
