@@ -2,15 +2,8 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
-import signal
-import sys
-import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,9 +14,9 @@ from tqdm import tqdm
 from ..core.cpus import usable_cpus
 from ..core.errors import OutageError, ShardError
 from ..storage.local import renewing
+from ..storage.parallel import in_parallel
 from ..storage.remote import CONNECTIONS
 from ..storage.shard import Shard
-from ..storage.threads import Background
 from ..storage.urls import local_path
 from .columns import Column, read_column
 from .index_store import Found, IndexStore
@@ -63,7 +56,7 @@ def index_shards(
     """Loads each shard's index, and builds what is missing. Without `read`, the columns stay on disk."""
     local = all(local_path(url) is not None for url in urls)
     visit = partial(_visit, store=store, columns=columns, read=read)
-    found = list(_map(partial(visit, build=False), urls, 1 if local else CONNECTIONS, fork=False))
+    found = list(in_parallel(partial(visit, build=False), urls, 1 if local else CONNECTIONS, fork=False))
     missing = [at for at, indexed in enumerate(found) if indexed is None]
     if missing:
         if workers is None and local:
@@ -73,7 +66,7 @@ def index_shards(
             # Ranks that start together first pass over the shards that another is at, then wait for those.
             for wait in (False, True):
                 todo = [at for at in missing if found[at] is None]
-                built = _map(partial(visit, wait=wait), [urls[at] for at in todo], workers or CONNECTIONS, local)
+                built = in_parallel(partial(visit, wait=wait), [urls[at] for at in todo], workers or CONNECTIONS, local)
                 for at, indexed in zip(todo, built):
                     found[at] = indexed
                     progress.update(indexed is not None)
@@ -106,44 +99,3 @@ def _visit(
     return Indexed(
         entry, [read_column(index, c) for c in columns if read], [ShardError(d) for d in index.meta["damage"]]
     )
-
-
-_forked_job: Callable[[str], Indexed | None]
-
-
-def _adopt(job: Callable[[str], Indexed | None]) -> None:
-    global _forked_job
-    _forked_job = job
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent takes the interrupt, and lets us finish a shard
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-
-
-def _end_with(parent: int) -> None:
-    """A pool's processes would otherwise outlive a killed parent."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
-def _run_adopted(url: str) -> Indexed | None:
-    return _forked_job(url)
-
-
-def _map(job: Callable[[str], Indexed | None], urls: Sequence[str], workers: int, fork: bool) -> Iterator[Any]:
-    workers = min(workers, len(urls))
-    if workers < 2:
-        yield from map(job, urls)
-        return
-    pool: Executor
-    # Forking needs no `if __name__ == "__main__"` in the user's script, and no size function that pickles.
-    if fork and sys.platform == "linux" and not multiprocessing.current_process().daemon:
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _adopt, (job,))
-        job = _run_adopted
-    else:
-        pool = Background(workers)
-    try:
-        yield from pool.map(job, urls)
-    except BrokenProcessPool:
-        raise RuntimeError("a process was killed while indexing shards; check free memory, and run again") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
