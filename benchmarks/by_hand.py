@@ -35,6 +35,6 @@ def grouped(pictures, batch_size):
         yield {"image": torch.stack(rest)}
 
 
-def bucketed(samples, shapes, batch_size):
-    images = (sample["jpg"] for sample in samples)
+def bucketed(samples, shapes, batch_size, field="jpg"):
+    images = (sample[field] for sample in samples)
     return grouped((fit(image, nearest(shapes, image.height, image.width)) for image in images), batch_size)

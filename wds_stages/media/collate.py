@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..core.shape import Array
+from .image.planes import copy_planes
 
 # From this size on, a tensor goes from a worker through shared memory. Below it, a pipe is quicker.
 SHARED_BYTES = 1 << 16
@@ -88,7 +89,9 @@ def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.stack(list(tensors))
     batch = empty_batch((len(tensors), *tensors[0].shape), promoted(tensor.dtype for tensor in tensors))
     if batch.dtype == torch.uint8:  # NumPy is quicker at turning interleaved pixels into planes
-        np.stack([tensor.numpy() for tensor in tensors], out=batch.numpy())
+        rows = batch.numpy()
+        for at, tensor in enumerate(tensors):
+            copy_planes(rows[at, ...], tensor.numpy())
     else:
         for row, tensor in zip(batch, tensors):
             row.copy_(tensor)

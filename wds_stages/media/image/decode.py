@@ -45,9 +45,11 @@ class Picture:
         """Pixels enough for each of these placements; with none, all of them."""
         header, pixels = self.header, None
         if header.plain:
-            windows = [stored_windows(place, header.orientation) for place in places]
-            least = [max(window.scaled for window in axis) for axis in zip(*windows)] or header[:2]
-            pixels = DECODERS[header.plain](self._value, header, least[0], least[1])
+            rows, columns = (0, 0) if places else header[:2]
+            for place in places:
+                down, across = stored_windows(place, header.orientation)
+                rows, columns = max(rows, down.scaled), max(columns, across.scaled)
+            pixels = DECODERS[header.plain](self._value, header, rows, columns)
         if pixels and pixels.channels == 3:
             return pixels
         source = pixels.array if pixels else self.source()

@@ -34,13 +34,14 @@ def optional(module: str, name: str) -> Any:
 
 def _jpeg(data: bytes, header: ImageHeader, rows: int, columns: int) -> Pixels | None:
     height, width = header.height, header.width
-    rows, columns = max(rows, _LEAST_REDUCED_SIDE), max(columns, _LEAST_REDUCED_SIDE)
-    by = next((n for n in (8, 4, 2) if height >= n * rows and width >= n * columns), 1)
+    room = min(height // max(rows, _LEAST_REDUCED_SIDE), width // max(columns, _LEAST_REDUCED_SIDE))
+    by = 8 if room >= 8 else 4 if room >= 4 else max(1, min(2, room))
     reduced = {"min_height": -(-height // by), "min_width": -(-width // by)} if by > 1 else {}
-    with contextlib.suppress(ValueError):
+    try:
         array = simplejpeg.decode_jpeg(data, "RGBX", **reduced)
-        return Pixels(array, (height / by, width / by), header.orientation, channels=3)
-    return None
+    except ValueError:
+        return None
+    return Pixels(array, (height / by, width / by), header.orientation, 3)
 
 
 def _png(data: bytes, header: ImageHeader, rows: int, columns: int) -> Pixels | None:

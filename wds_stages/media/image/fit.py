@@ -13,10 +13,12 @@ from PIL import Image
 from ...core.checks import one_of, whole
 from ...core.problem import Problem
 from ...core.shape import Shape, as_shape
+from ..collate import stack
 from ..fields import FieldSpec, check_spec, fields_of, find_field, with_fields
 from ..kinds import ARRAY, IMAGE, kind_of
 from .decode import Picture
 from .placement import Cropping, Placement
+from .planes import copy_planes
 from .resize import INTERPOLATIONS, Pixels, render
 
 OUTPUTS = ("pil", "tensor")
@@ -26,7 +28,8 @@ _MOST_CROPS = 1024
 
 def to_pil(picture: torch.Tensor) -> Image.Image:
     """From 3 × height × width."""
-    return Image.merge("RGB", [Image.fromarray(np.ascontiguousarray(plane)) for plane in picture.numpy()])
+    copy_planes(planes := np.empty(picture.shape, np.uint8), picture.numpy())
+    return Image.merge("RGB", [Image.fromarray(plane) for plane in planes])
 
 
 class _Crops(NamedTuple):
@@ -81,7 +84,7 @@ class _FitImage:
             if each.many is None:
                 new[name] = taken[0]
             else:
-                new[name] = taken if self.output == "pil" else torch.from_numpy(np.stack([t.numpy() for t in taken]))
+                new[name] = taken if self.output == "pil" else stack(taken)
             for note in ("crop_box", "flipped", "padding"):
                 if note in notes[0]:
                     new[f"{name}_{note}"] = notes[0][note] if each.many is None else [n[note] for n in notes]

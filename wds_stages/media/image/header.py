@@ -19,7 +19,8 @@ from . import png
 from .orientation import exif_orientation, orientation_in
 
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_LONE_MARKERS = frozenset({0x00, 0x01, *range(0xD0, 0xD9)})
+_NO_SEGMENT = frozenset({0x00, 0x01, *range(0xD0, 0xD9), 0xFF})
+_JPEG_HEAD = 2048
 # Pillow hands these to another program, or what they wrap to any of its readers.
 _UNSAFE = ("EPS", "IPTC")
 
@@ -90,19 +91,25 @@ def _formats(head: bytes) -> Iterator[str]:
 
 def _jpeg(data: Encoded) -> ImageHeader | None:
     at, orientation, frame = 2, None, None
+    head = data if isinstance(data, bytes) else data[:_JPEG_HEAD]  # slicing a Span takes longer than all the rest
     while True:
-        fill, marker, size = struct.unpack(">BBH", data[at : at + 4])
-        if fill != 0xFF or marker == 0xFF or marker in _LONE_MARKERS:
+        fill, marker, high, low = head[at : at + 4] if at + 4 <= len(head) else struct.unpack("4B", data[at : at + 4])
+        if fill != 0xFF or marker in _NO_SEGMENT:
             at += 1  # decoders pass over stray bytes between segments
             continue
-        if marker in (0xDA, 0xD9):
-            return frame and frame._replace(orientation=orientation or 1)
-        if marker in _FRAME_MARKERS and frame is None:
-            bits, height, width, channels = struct.unpack(">BHHB", data[at + 4 : at + 10])
-            frame = ImageHeader(height, width, 1, "jpeg" if marker <= 0xC2 and bits == 8 and channels in (1, 3) else "")
-        elif marker == 0xE1 and orientation is None and data[at + 4 : at + 10] == b"Exif\0\0":
-            orientation = exif_orientation(data[at + 10 : at + 2 + size]) or 1
-        at += 2 + size
+        if marker in _FRAME_MARKERS:
+            frame = frame or (marker, *struct.unpack(">BHHB", data[at + 4 : at + 10]))
+        elif marker == 0xE1:
+            if orientation is None and data[at + 4 : at + 10] == b"Exif\0\0":
+                orientation = exif_orientation(data[at + 10 : at + 2 + 256 * high + low]) or 1
+        elif marker in (0xDA, 0xD9):
+            break
+        at += 2 + 256 * high + low
+    if frame is None:
+        return None
+    marker, bits, height, width, channels = frame
+    plain = marker <= 0xC2 and bits == 8 and channels in (1, 3)
+    return ImageHeader(height, width, orientation or 1, "jpeg" if plain else "")
 
 
 def _png(data: Encoded) -> ImageHeader:

@@ -13,6 +13,7 @@ from PIL import Image
 from ...core.shape import Array
 from ..arrays.stored import shared_tensor
 from .placement import Placement, Window
+from .planes import copy_planes
 
 # For each EXIF orientation, what turns stored pixels into shown ones: swap the axes, then flip rows, columns.
 _TURNS = {
@@ -28,8 +29,8 @@ _TURNS = {
 # These are what `interpolate(antialias=True)` calls. Unlike it, they take a size and a scale at once, which
 # is how a crop costs no copy, and a reduced JPEG (its size rounded up) is not shifted.
 _KERNELS = {
-    "bicubic": torch.ops.aten._upsample_bicubic2d_aa.default,
-    "bilinear": torch.ops.aten._upsample_bilinear2d_aa.default,
+    "bicubic": torch._C._nn._upsample_bicubic2d_aa,
+    "bilinear": torch._C._nn._upsample_bilinear2d_aa,
 }
 _START_CHOICES = 12
 _MOST_SHIFT = 0.03  # of an output pixel
@@ -57,6 +58,9 @@ def stored_windows(place: Placement, orientation: int) -> tuple[Window, Window]:
 def as_shown(picture: torch.Tensor, place: Placement, orientation: int, fill: float = 0) -> torch.Tensor:
     """Turns, flips and pads the last two axes. Done after scaling, when there are few pixels."""
     swap, flip_rows, flip_columns = _TURNS[orientation]
+    if (swap or flip_rows or flip_columns != place.flip) and picture.dtype == torch.uint8:
+        copy_planes(planes := np.empty(picture.shape, np.uint8), picture.numpy())
+        picture = torch.from_numpy(planes)  # torch is slow to flip any other layout
     if swap:
         picture = picture.transpose(-1, -2)
     if flip_rows or flip_columns != place.flip:
@@ -79,15 +83,15 @@ def render(pixels: Pixels, place: Placement, method: str = "bicubic", fill: floa
 def _with_torch(pixels: Pixels, rows: Window, columns: Window, method: str) -> torch.Tensor:
     down = _Cut.of(rows, pixels.array.shape[0], pixels.extent[0])
     across = _Cut.of(columns, pixels.array.shape[1], pixels.extent[1])
-    array = pixels.array[down.source, across.source]
-    if (down.scale, across.scale) == (1, 1):
-        array = np.require(array, requirements=["C", "W"])
-    else:
+    array = np.ascontiguousarray(pixels.array[down.source, across.source])
+    if (down.scale, across.scale) != (1, 1):
         # The uint8 vector path repacks any layout but channels last, which it tells from the strides, the first too.
-        array = np.ascontiguousarray(array).reshape(1, *array.shape).transpose(0, 3, 1, 2)
+        array = array.reshape(1, *array.shape).transpose(0, 3, 1, 2)
         picture = torch.from_numpy(array) if array.flags.writeable else shared_tensor(array)
         picture = _KERNELS[method](picture, (down.output, across.output), False, down.scale, across.scale)
         array = picture.numpy()[0].transpose(1, 2, 0)
+    elif not array.flags.writeable:
+        array = array.copy()
     # NumPy slices in a fraction of torch's time.
     return torch.from_numpy(array[down.kept, across.kept, : pixels.channels].transpose(2, 0, 1))
 
