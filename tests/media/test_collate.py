@@ -7,6 +7,7 @@ from PIL import Image
 
 import wds_stages as ws
 from tests.helpers import npy
+from wds_stages.media.image.planes import copy_planes
 
 IMAGE = Image.new("RGB", (2, 2))
 
@@ -151,3 +152,14 @@ class InWorker(torch.utils.data.IterableDataset):
 
 def test_a_worker_collates_straight_into_shared_memory():
     assert list(torch.utils.data.DataLoader(InWorker(), batch_size=None, num_workers=1)) == [True]
+
+
+@pytest.mark.parametrize(
+    "rows", [slice(None), slice(1, 2), slice(2, None), slice(None, None, -1), slice(None, None, 2)]
+)
+@pytest.mark.parametrize("columns", [slice(None), slice(3, 4), slice(5, None), slice(None, None, -1)])
+def test_views_of_four_byte_pixels_are_copied_to_planes(rows, columns):
+    pixels = np.random.default_rng(0).integers(256, size=(5, 37, 4), dtype=np.uint8)
+    picture = pixels[rows, columns, :3].transpose(2, 0, 1)
+    copy_planes(out := np.zeros(picture.shape, np.uint8), picture)
+    assert np.array_equal(out, picture)

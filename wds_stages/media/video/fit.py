@@ -15,6 +15,7 @@ from ...core.shape import Shape
 from ..fields import FieldSpec, check_spec, fields_of, find_field, with_fields
 from ..image.fit import OUTPUTS, to_pil
 from ..image.placement import Cropping
+from ..image.planes import copy_planes
 from ..kind import Wanted
 from ..kinds import IMAGE, kind_of
 from .decode import open_frames
@@ -76,7 +77,7 @@ class _FitVideo:
         video = torch.empty((3, length, *shape.hw), dtype=torch.uint8)
         for number, picture in zip(sorted(set(numbers)), pictures):
             for slot in np.flatnonzero(slots[:length] == number):
-                np.copyto(video.numpy()[:, slot], picture.numpy())
+                copy_planes(video.numpy()[:, slot], picture.numpy())
         return video
 
 
