@@ -59,8 +59,19 @@ def tokens(batch):
     return batch["input_ids"].numel()
 
 
+def latents(batch):
+    return batch["latent.npy"][:, 0].numel()
+
+
+def tiers_fitted(row):
+    return 1 + (row.height * row.width >= 24 * 32)
+
+
 ASPECTS = ws.AspectBuckets([(16, 16), (16, 24), (24, 16)])
 TIERS = ws.AspectBuckets([(12, 16), (16, 12), (24, 32), (32, 24)], tiers=[0, 0, 1, 1])
+picking = partial(ws.AspectBuckets, TIERS.shapes, tiers=[0, 0, 1, 1])
+OWN_SIZES = ws.AspectBuckets.for_area(24 * 32, step=8, upscale=False)
+GROWING = ws.Progressive(8, 16, 3, steps=6, stages=3, divisor=4)
 CLIPS = ws.VideoBuckets({1: [(16, 16, 1), (32, 32, 1)]})
 MULTIGRID = ws.Multigrid(Shape(16, 16), 1, milestones=[0, 4, 7])
 FIT = ws.fit_image(output="tensor", crop="random_resized", flip=True)
@@ -72,12 +83,19 @@ RULES = {
     "batched": RuleLine(partial(ws.batched, 5, transform=drawn), count, 5),
     "aspect": RuleLine(partial(buckets, ASPECTS, budget=1600, transform=FIT), pixels, 1600),
     "tiers by shape": RuleLine(partial(buckets, TIERS, budget=2400, batch_size=6, sync="shape"), given, 2400),
+    "random tiers": RuleLine(
+        partial(buckets, picking(pick="random", weights=[1, 2]), budget=2400, batch_size=6), given, 2400
+    ),
+    "all tiers": RuleLine(partial(buckets, picking(pick="all"), budget=2400, batch_size=6), given, 2400, tiers_fitted),
+    "no upscale": RuleLine(partial(buckets, OWN_SIZES, budget=2400, batch_size=6), given, 2400),
+    "exact": RuleLine(partial(buckets, ws.ExactBuckets(), budget=100, size="latent.npy"), latents, 100),
     "video": RuleLine(partial(buckets, CLIPS, batch_size=4), count, 4),
     "own buckets": RuleLine(partial(buckets, outside.Halves(), batch_size=4, size="jpg"), count, 4),
     "own buckets that draw": RuleLine(partial(buckets, outside.ByLot(), budget=768, size="jpg"), given, 768),
     "length edges": RuleLine(partial(buckets, ws.LengthBuckets([15, 30]), budget=130, **TOKENS), tokens, 130),
     "length bands": RuleLine(partial(buckets, ws.LengthBuckets(), budget=130, **TOKENS), tokens, 130),
     "multiscale": RuleLine(partial(schedule, ws.MultiScale(16, 4, num_scales=3, divisor=4)), given, 1024),
+    "progressive": RuleLine(partial(schedule, GROWING), given, 768, same_length=False),
     "own schedule": RuleLine(partial(schedule, outside.Growing()), count, 4, same_length=False),
     "multigrid": RuleLine(partial(ws.multigrid_batched, MULTIGRID, transform=drawn), count, 16, endless=True),
     "own rule": RuleLine(partial(outside.parity_batched, 4, transform=drawn, **TOKENS), count, 4),
