@@ -139,7 +139,7 @@ def test_axes_map_an_array_to_a_shape(name, data, size):
     sample = {name: data(), "text.npy": npy(np.zeros((7, 9))), "jpg": encode(noise(8, 8))}
     for each in (sample, decoded(sample)):
         assert Measure(size, "picture", axes="CHW")(each) == Measure(axes="CHW")(each) == Shape(6, 10)
-        assert Measure(size, axes="TCW")(each) == Shape(1, 10, 4)
+        assert Measure(size, axes="TWH")(each) == Shape(10, 6, 4)
         with pytest.raises(Problem, match=r"4 axes 'CTHW'.*\(4, 6, 10\).*correct axes="):
             Measure(size, axes="CTHW")(each)
 
@@ -165,7 +165,7 @@ def test_what_has_no_one_shape_is_explained(sample, size, message):
 
 @pytest.mark.parametrize("axes", ["", "C", "chw", "CHH", "BCHW", 3])
 def test_bad_axes_are_refused(axes):
-    with pytest.raises(ValueError, match="axes must name"):
+    with pytest.raises(ValueError, match="axes must have a letter"):
         Measure(axes=axes)
 
 
@@ -227,3 +227,13 @@ def test_damaged_values_are_found():
     check_arrays("npz", data)
     with pytest.raises(Problem, match="damaged array"):
         check_arrays("npz", data[:300] + b"\xff" + data[301:])
+
+
+@pytest.mark.parametrize("buckets", [ws.LengthBuckets(), ws.ExactBuckets("T")], ids=["lengths", "exact"])
+def test_a_planned_pickle_asks_for_a_size_and_works_with_one(buckets, tmp_path):
+    samples = [{"pyd": pickle.dumps(np.arange(n)), "json": b'{"n": %d}' % n} for n in (3, 5)]
+    shards = ws.IndexedShards(write_samples(tmp_path, samples)).decode()
+    with pytest.raises(ws.SampleError, match=r"0000 .*'pyd'.* pickle.*size="):
+        list(shards.compose(ws.bucket_batched(buckets, batch_size=1)))
+    batches = shards.compose(ws.bucket_batched(buckets, batch_size=1, size="json.n"))
+    assert sorted((b["__shape__"].length, b["pyd"].tolist()) for b in batches) == [(n, [[*range(n)]]) for n in (3, 5)]

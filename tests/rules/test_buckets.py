@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wds_stages as ws
-from tests.helpers import read_streamed, size_table, write_samples
+from tests.helpers import encode, noise, read_streamed, size_table, write_samples
 from tests.media.test_media import clip
 from wds_stages import AspectBuckets, LengthBuckets, Shape, Sizes, VideoBuckets
 
@@ -220,3 +220,26 @@ def test_video_frames_are_counted_and_sampled_at_the_buckets_rate(tmp_path, sour
     for pace in ({"fps": 8}, {"stride": 2}):
         with pytest.raises(ValueError, match="count frames at fps=5"):
             ws.bucket_batched(buckets, batch_size=1, transform=ws.fit_video(**pace))
+
+
+@pytest.mark.parametrize("fps", [None, 5])
+def test_pictures_and_clips_share_a_mix(tmp_path, fps):
+    frames = {"pictures": [1] * 6, "clips": [10, 10, 18, 18]}  # at 10 a second
+    parts = {
+        "pictures": write_samples(tmp_path / "p", [{"png": encode(noise(40, 40), "PNG")}] * 6),
+        "clips": write_samples(tmp_path / "c", [{"mp4": clip(count)} for count in frames["clips"]]),
+    }
+    buckets = VideoBuckets({1: [(16, 16, 1), (32, 32, 1)]}, frame_multiple=4, fps=fps)
+    mixed = ws.mix({name: ws.IndexedShards(urls) for name, urls in parts.items()}, repeats={"clips": 1.5})
+    loader = ws.WebLoader(mixed.compose(ws.bucket_batched(buckets, budget=20 * 32 * 32, transform=ws.fit_video())))
+    lengths = {1: 1, 10: 5 if fps else 9, 18: 9 if fps else 17}
+    for steps in [len(loader)] * 2:
+        batches = list(loader)
+        for batch in batches:
+            height, width, length = batch["__shape__"]
+            assert batch["video"].shape[1:] == (3, length, height, width)
+            assert {lengths[frames[part][int(key)]] for part, key in zip(batch["__source__"], batch["__key__"])} == {
+                length
+            }
+        assert len(batches) == steps
+        assert sorted(part for batch in batches for part in batch["__source__"]) == ["clips"] * 6 + ["pictures"] * 6

@@ -123,7 +123,7 @@ def test_kohyas_caches_are_read_as_they_are(tmp_path, field, decode, capsys):
 def test_rare_shapes_are_costed_and_a_cure_is_named():
     rare = Sizes(np.r_[[64] * 64, 100 + np.arange(48)], np.full(112, 64))
     stage = ws.bucket_batched(ExactBuckets(), batch_size=8)
-    with pytest.warns(UserWarning, match=r"48 of 49 shapes .* 43% of the samples.* 28 steps .* 7 would do.*AspectB"):
+    with pytest.warns(UserWarning, match=r"48 of 49 shapes .* 43% of the samples.* 28 steps where 7 would do.*AspectB"):
         assert len(ws.plan_epoch(rare, stage, world_size=2)) == 28
     assert "too rare" in ws.plan_report(rare, stage, world_size=2).advice[0]
     with pytest.warns(UserWarning, match=r"48 of 49 shapes .*AspectB"):

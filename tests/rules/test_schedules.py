@@ -147,3 +147,9 @@ def test_progressive_resumes_in_the_middle_of_a_stage(tmp_path, world_size):
         assert sorted(real_keys(itertools.chain(*batches))) == all_keys(60)
     steps = [(batch["__step__"], batch["__shape__"]) for batch in before + epochs[0][0] + epochs[1][0]]
     assert steps == [(step, schedule.at(step).shape) for step in range(len(steps))]
+
+
+def test_progressive_of_one_stage_is_its_last():
+    assert [
+        (step.shape.hw, step.batch_size) for step in ws.Progressive(32, 64, 2, steps=5, stages=1).stages.values()
+    ] == [((64, 64), 2)]

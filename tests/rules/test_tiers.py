@@ -73,6 +73,13 @@ def test_random_tiers_in_a_stream():
     assert picks[-1] == (2000, Shape(128, 128))
 
 
+def test_a_tier_of_no_weight_takes_only_the_pictures_that_fit_no_other():
+    buckets = tiers(pick="random", weights=[0, 1, 0])
+    expected = [(row, fitting(size)[:2][-1]) for row, size in enumerate(EACH) if ALONE[1].assign(size) in fitting(size)]
+    for found in (planned(buckets)[0], streamed(buckets)):
+        assert len(found) == len(EACH) > len(expected) > 100 and set(expected) <= set(found)
+
+
 def test_all_tiers_once_each():
     expected = sorted((row, shape) for row, size in enumerate(EACH) for shape in fitting(size))
     assert len(expected) > 700
@@ -170,7 +177,8 @@ def test_saved_and_pickled_buckets_are_the_same_buckets(name, tmp_path):
         (lambda: tiers(pick="any"), "'random'"),
         (lambda: tiers(weights=[1, 2, 3]), 'weights are for pick="random"'),
         (lambda: tiers(pick="random", weights=[1, 2]), "each of the 3"),
-        (lambda: tiers(pick="random", weights=[1, 0, 2]), "above zero"),
+        (lambda: tiers(pick="random", weights=[1, -1, 2]), "above zero"),
+        (lambda: tiers(pick="random", weights=[0, 0, 0]), "at least one"),
         (lambda: tiers(pick="random", weights=dict.fromkeys(AREAS, 1)), "must be a list"),
         (lambda: AspectBuckets([(8, 8), (16, 16)], pick="all"), "tiers="),
         (lambda: AspectBuckets.for_area(512, upscale=False), "counts pixels"),

@@ -14,17 +14,17 @@ from typing import Any, TypeAlias, get_args
 
 import numpy as np
 
+from ..core.axes import checked_axes
 from ..core.problem import Problem
 from ..core.shape import Measures, Shape
-from ..core.span import Span
-from .arrays.kind import arrays_in, by_axes, check_axes
-from .arrays.npy import is_npy
+from .arrays.kind import arrays_in
+from .arrays.search import size_of_arrays
 from .arrays.stored import Stored
 from .audio.load import longer_than_stated
 from .audio.recording import SLACK_SECONDS
-from .fields import FieldSpec, check_spec, fields_of, find_field, named_field, sample_fields
+from .fields import FieldSpec, check_spec, fields_of, find_field, named_field
 from .kind import Wanted
-from .kinds import ARRAY, BY_ENDING, KINDS, NOT_MEDIA, REVISION, VIDEO, extension, kind_of, opened
+from .kinds import ARRAY, BY_ENDING, KINDS, NOT_MEDIA, REVISION, VIDEO, extension, kind_of
 from .paths import split_path, value_at
 from .probe import probe
 
@@ -69,7 +69,7 @@ class Measure:
         elif not callable(self.spec):
             check_spec("size", self.spec)
         if self.axes is not None:
-            check_axes(self.axes)
+            checked_axes(self.axes)
         if self.size_id is not None and not callable(self.spec):
             raise ValueError("size_id names a function given as size=; other sizes are kept without one")
 
@@ -193,19 +193,9 @@ class Measure:
 
     def _from_media(self, fields: Mapping[Any, Any], *, named: bool = True) -> Shape:
         if self.axes is not None and not (named and self.spec is not None) and not _among(self.prefer, fields):
-            return by_axes(self._arrays(fields), self.axes)
+            return size_of_arrays(fields, self.axes, self.skip)
         name = self._field(fields, named=named)
         return probe(name, fields[name], self.wanted)
-
-    def _arrays(self, fields: Mapping[Any, Any]) -> dict[Any, Any]:
-        """Every array in a sample, by its path."""
-        names = [name for name in sample_fields(fields, self.skip) if extension(name) not in BY_ENDING]
-        worth = [n for n in names if extension(n) in (*ARRAY.endings, "gz") or not isinstance(fields[n], (bytes, Span))]
-        worth += [name for name in names if name not in worth and is_npy(fields[name])]
-        found = {path: array for name in worth for path, array in arrays_in(name, opened(name, fields[name]))}
-        if not found:
-            raise Problem(f"has no array, only {names}; name one with size=")
-        return found
 
     def _at_paths(self, fields: Mapping[Any, Any], paths: Mapping[str, str]) -> Shape:
         parsed: dict[str, Any] = {}

@@ -14,8 +14,8 @@ from ..core.shape import Shape, Sizes
 from ..plans.population import Population
 from .buckets.aspect import AspectBuckets
 from .buckets.assign import no_bucket
+from .buckets.distinct import own_sizes
 from .buckets.draws import Assigned
-from .buckets.exact import own_sizes
 from .grouping import Grouping, Ready, StreamPlace
 from .overrides import overrides
 from .rule import Rule

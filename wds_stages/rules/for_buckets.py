@@ -31,7 +31,7 @@ class _AssignedLengthRule(ShapeRule):
 
 
 def rule_for(buckets: Buckets, capacity: Capacity, sync: str, remainder: str) -> Rule:
-    if overrides(buckets, LengthBuckets, "assign"):
+    if isinstance(buckets, LengthBuckets) and overrides(buckets, LengthBuckets, "assign"):
         return _AssignedLengthRule(buckets, capacity, sync, remainder)
     if isinstance(buckets, AspectBuckets) and buckets.pick == "all":
         return EveryTierRule(buckets, capacity, sync, remainder)

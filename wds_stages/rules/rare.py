@@ -24,8 +24,8 @@ def warn_of_rare_shapes(counts: Array, batch_sizes: Sequence[int], world_size: i
     if rare.sum() >= _MANY_SHAPES and steps > _MORE_STEPS * least:
         warnings.warn(
             f"{rare.sum()} of {np.count_nonzero(counts)} shapes are too rare to fill a step on {world_size} rank(s). "
-            f"They hold {counts[rare].sum() / counts.sum():.0%} of the samples, and an epoch takes {steps} steps of "
-            f"short or padded batches where {least} would do; use fewer shapes (make or cache the data with a "
+            f"They hold {counts[rare].sum() / counts.sum():.0%} of the samples, and short or padded batches make "
+            f"{steps} steps where {least} would do; use fewer shapes (make or cache the data with a "
             "coarser step, or with AspectBuckets.fit), or a smaller batch",
             stacklevel=2,
         )

@@ -14,13 +14,13 @@ from typing import Any
 
 from ..core.limits import limit, past
 from ..core.problem import NOT_THE_SAMPLE, Problem, explain
-from ..media.kinds import BY_ENDING, extension
+from ..media.kinds import ARRAY, BY_ENDING, extension
 from ..media.probe import probe
 from ..storage.text import decode_text
 from .tars import Encoded, Written
 
 _SIDECARS = {"txt": "txt", "caption": "txt", "json": "json"}
-_ARRAYS = ("npy", "npz", "safetensors", "pth", "pt")
+_ARRAYS = ARRAY.endings
 _ARRAY = rf"(?:{'|'.join(_ARRAYS)})"
 # The ways to read an array's name as a stem and a field. kohya's sd-scripts caches a.png as
 # a_0640x0480_sdxl.npz, and its caption as a_te_outputs.npz or a_flux_te.npz.

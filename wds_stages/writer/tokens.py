@@ -140,7 +140,7 @@ def _npy(column: str, value: Any) -> bytes:
     with contextlib.suppress(ValueError), np.errstate(invalid="ignore"):  # lists of unequal lists
         given = np.asarray(value)
         tokens = given.astype("<i4") if given.ndim == 1 and given.dtype.kind in "biuf" else None
-    if tokens is None or not np.array_equal(tokens, given):
+    if given is None or tokens is None or not np.array_equal(tokens, given):
         raise Problem(f"has {value!r:.60} in {column!r}, which must be a list of 32-bit whole numbers; mend it")
     out = io.BytesIO()
     np.save(out, tokens)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...core.axes import size_along
 from ...core.problem import Problem
 from ...core.shape import Shape
 from ...core.span import Span
@@ -33,6 +34,8 @@ class Arrays(Kind):
         return isinstance(value, _ARRAYS) and value.ndim > 0
 
     def size(self, name: Any, value: Any, wanted: Wanted) -> Shape:
+        if wanted.axes and isinstance(value, _ARRAYS) and (size := size_along(wanted.axes, value.shape)):
+            return size
         if wanted.measures != "picture" and wanted.axes is None and isinstance(value, _ARRAYS) and value.ndim:
             return Shape(1, 1, value.shape[0])
         if isinstance(value, (bytes, Span)) and self.magic.match(value[:16]) and shape_of(value) is None:
@@ -73,15 +76,6 @@ def arrays_in(name: Any, value: Any, depth: int = 0) -> Iterator[tuple[Any, Any]
                 yield from arrays_in(f"{name}.{at}", each, depth + 1)
 
 
-def check_axes(axes: Any) -> None:
-    letters = isinstance(axes, str) and set(axes) <= set("CTHW") and set(axes) & set("THW")
-    if not letters or any(axes.count(letter) > 1 for letter in "THW"):
-        raise ValueError(
-            f'axes must name each axis, as in "CHW" or "CTHW": C is not counted, T is the length, H the height and '
-            f"W the width; not {axes!r}"
-        )
-
-
 def by_axes(arrays: Mapping[Any, Any], axes: str) -> Shape:
     """The size of those of the arrays that have so many axes, which must agree.
 
@@ -89,8 +83,8 @@ def by_axes(arrays: Mapping[Any, Any], axes: str) -> Shape:
     Shape(height=48, width=80, length=1)
     """
     shapes = {name: _shape(name, value) for name, value in arrays.items()}
-    fitting = {name: dict(zip(axes, shape)) for name, shape in shapes.items() if len(shape) == len(axes)}
-    sizes = {Shape(*(sides.get(letter, 1) for letter in "HWT")) for sides in fitting.values()}
+    fitting = {name: size for name, shape in shapes.items() if (size := size_along(axes, shape))}
+    sizes = set(fitting.values())
     if len(sizes) > 1:
         raise _several({name: arrays[name] for name in fitting})
     if not sizes:

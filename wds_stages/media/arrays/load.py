@@ -14,7 +14,7 @@ from ...core.shape import Shape
 from ..fields import fields_of
 from ..kinds import ARRAY, extension
 from .formats import load_arrays
-from .npy import is_npy
+from .npy import is_npy, npy_tensor
 
 # kohya's sd-scripts ends the names in its caches with the latent's size: latents_96x128, original_size_96x128.
 _SIZED = re.compile(r".+_\d+x\d+")
@@ -26,22 +26,33 @@ class LoadArrays:
 
     then: Callable[[Any, Shape, np.random.Generator], Any] | None = None
 
+    @property
+    def draws(self) -> bool:
+        return self.then is not None
+
     def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
         fields = fields_of(sample)
-        loaded = {name: self._loaded(name, value, shape) for name, value in fields.items()}
-        if not isinstance(sample, Mapping):
-            sample = loaded[0] if fields[0] is sample else tuple(loaded.values())
-        else:
-            sample = loaded
+        loaded = {
+            name: value if type(value) is str else self._loaded(name, value, shape) for name, value in fields.items()
+        }
+        sample = loaded if fields is sample else _like(sample, fields, loaded)
         return sample if self.then is None else self.then(sample, shape, rng)
 
     def _loaded(self, name: Any, value: Any, shape: Shape) -> Any:
-        ending = extension(name.removesuffix(".gz") if isinstance(name, str) else name)
-        if isinstance(value, bytes) and (ending in ARRAY.endings or is_npy(value)):
-            value = load_arrays(name, value)
-            if self.then is not None:  # which may change it in place, while a repeat shares these bytes
-                value = copy.deepcopy(value)
-        return _plain_names(value, shape) if ending == "npz" and isinstance(value, Mapping) else value
+        stored = value
+        if isinstance(stored, bytes) and is_npy(stored):
+            value = npy_tensor(stored)
+        else:
+            ending = extension(name.removesuffix(".gz") if isinstance(name, str) else name)
+            value = load_arrays(name, stored) if ending in ARRAY.endings else stored
+            value = _plain_names(value, shape) if ending == "npz" and isinstance(value, Mapping) else value
+        # The user's transform may change it in place, while a repeat shares these bytes.
+        return copy.deepcopy(value) if self.then is not None and isinstance(stored, bytes) else value
+
+
+def _like(sample: Any, fields: Mapping[Any, Any], loaded: Mapping[Any, Any]) -> Any:
+    """A bare value for a bare value, and a tuple for a tuple."""
+    return loaded[0] if fields[0] is sample else tuple(loaded.values())
 
 
 def _plain_names(arrays: Mapping[str, Any], shape: Shape) -> Mapping[str, Any]:

@@ -1,4 +1,4 @@
-"""NumPy's `.npy` files.
+"""NumPy's `.npy` files, and `.npz` files of them.
 
 NumPy's own reader evaluates the header as Python, which takes longer than loading a small array, and copies
 the values. Here each distinct header is parsed once, and the values are viewed where they lie.
@@ -18,11 +18,11 @@ import torch
 from ...core.problem import Problem, unreadable
 from ...core.shape import Array
 from ...core.span import Encoded, Span
-from .stored import shared_tensor
+from .stored import Archive, Stored, shared_tensor
 
 MAGIC = b"\x93NUMPY"
 # NumPy refuses a longer header too.
-MOST_HEADER_BYTES = 10_012
+_MOST_HEADER_BYTES = 10_012
 _SHAPE = re.compile(rb"'shape':\s*\(([\dL, ]{0,400})\)")
 _PLAIN_TYPE = re.compile(rb"'descr':\s*'([<>|=]?(?:b1|[iu][1248]|f[248]|c8|c16|V2))'")
 _FORTRAN = re.compile(rb"'fortran_order':\s*True")
@@ -44,6 +44,21 @@ def npy_shape(data: Encoded) -> tuple[int, ...]:
     return _header(data).shape
 
 
+def npy_outline(data: Encoded) -> Stored:
+    return Stored(npy_shape(data), lambda: npy_tensor(data[:]))
+
+
+def npz_outline(data: Encoded) -> dict[str, Stored]:
+    archive = Archive(data)
+
+    def stored(name: str) -> Stored:
+        head = archive.head(name, 512)  # enough for all but records with many fields
+        shape = npy_shape(head if b"\n" in head[10:] else archive.head(name, _MOST_HEADER_BYTES))
+        return Stored(shape, lambda: npy_tensor(archive.content(name)))
+
+    return {name.removesuffix(".npy"): stored(name) for name in archive.zip.namelist() if name.endswith(".npy")}
+
+
 def npy_view(data: bytes | memoryview) -> Array:
     """The array, read-only, in the memory of `data`."""
     shape, dtype, order, start, stop = _header(data)
@@ -58,17 +73,16 @@ def npy_view(data: bytes | memoryview) -> Array:
 def npy_tensor(data: bytes | memoryview) -> torch.Tensor | Array:
     """A tensor in the memory of `data`; an array, if torch has no such type."""
     array = npy_view(data)
-    if array.dtype == "V2":  # how NumPy saves the bfloat16 of ml_dtypes and JAX
-        return shared_tensor(array.view(np.int16)).view(torch.bfloat16)
-    if array.dtype.kind not in "biufc":
-        return array
-    return shared_tensor(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")))
+    if (dtype := array.dtype).kind in "biufc":
+        return shared_tensor(array if dtype.isnative else array.astype(dtype.newbyteorder("=")))
+    # "V2" is how NumPy saves the bfloat16 of ml_dtypes and JAX.
+    return shared_tensor(array.view(np.int16)).view(torch.bfloat16) if dtype == "V2" else array
 
 
 def _header(data: Encoded | memoryview) -> _Header:
     head = data[:12]
     size = 10 + head[8] + 256 * head[9] if len(head) == 12 and head[6] == 1 else 12 + int.from_bytes(head[8:], "little")
-    return _parsed(bytes(data[: min(size, MOST_HEADER_BYTES)]))
+    return _parsed(bytes(data[: min(size, _MOST_HEADER_BYTES)]))
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -148,7 +148,7 @@ class AspectBuckets(Saveable):
             return offered[max(offered)]
         ends = np.cumsum([self._shares[tier] for tier in offered])
         drawn = ends.searchsorted((rng or generator("aspect", str(size))).random() * ends[-1])
-        return list(offered.values())[drawn]
+        return list(offered.values())[int(drawn)]
 
     def assign_all(self, sizes: Sizes, rng: np.random.Generator) -> tuple[Array, Sequence[Shape]]:
         """`assign` for every row: a label for each (-1 if it has no bucket), and the shape of each label."""
@@ -170,12 +170,13 @@ class AspectBuckets(Saveable):
         offers = np.empty((len(self._tiers), len(sizes)), np.int32)
         for start in range(0, len(sizes), _SLICE):
             rows = slice(start, start + _SLICE)
-            part, placed = sizes.take(rows), np.False_
+            part = sizes.take(rows)
+            placed = np.zeros(len(part), bool)
             for number, tier in reversed(list(enumerate(self._tiers))):
                 labels, shapes, fits = tier.many(part)
                 known = np.array([label_of.setdefault(shape, len(label_of) - 1) for shape in shapes], np.int32)
                 offers[number, rows] = np.where(fits if number else fits | ~placed, known[labels], -1)
-                placed = placed | fits
+                placed |= fits
         met = [shape for shape in label_of if shape is not None]
         if self.shapes:
             return offers.T, met
@@ -218,7 +219,9 @@ class AspectBuckets(Saveable):
 
     @property
     def _shares(self) -> Sequence[float]:
-        return self.weights or [1] * len(self._tiers)
+        """A weight of 0 is next to nothing, so that a picture with no other tier still takes that one."""
+        weights = self.weights or [1] * len(self._tiers)
+        return [weight or 1e-18 * max(weights) for weight in weights]
 
     def _with(self, **changes: Any) -> AspectBuckets:
         changed = copy.copy(self)
@@ -248,9 +251,11 @@ class AspectBuckets(Saveable):
 def _weights(weights: Iterable[float], count: int) -> list[float]:
     if isinstance(weights, Mapping) or not isinstance(weights, Iterable):
         raise ValueError(f"weights must be a list with one number for each area or tier, not {weights!r}")
-    checked = [positive("a weight", weight) for weight in weights]
+    checked = [0 if weight == 0 else positive("a weight", weight) for weight in weights]
     if len(checked) != count:
         raise ValueError(f"weights must have one number for each of the {count} areas or tiers, not {checked}")
+    if not any(checked):
+        raise ValueError(f"at least one of the weights must be above zero, not {checked}")
     return checked
 
 

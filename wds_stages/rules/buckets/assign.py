@@ -11,7 +11,8 @@ import numpy as np
 from ...core.seeds import generator
 from ...core.shape import Array, Measures, Shape, Sizes, as_shape
 from ..overrides import shortcut
-from .draws import Assigned, Outcome, by_size, draws, fixed_draws, fresh_draws
+from .distinct import by_size
+from .draws import Assigned, Outcome, draws, fixed_draws, fresh_draws
 
 
 class Buckets(Protocol):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from ...core.seeds import generator
 from ...core.shape import Array, Shape, Sizes
+from .distinct import by_size
 
 # A sample's shape, or why it has none.
 Outcome: TypeAlias = Shape | str
@@ -82,15 +83,6 @@ def fixed_draws(assign: Assign, sizes: Sizes, rng: np.random.Generator) -> Assig
         else:
             labels[rows] = rng.permutation([found.setdefault(s, len(found)) for s in drawn if isinstance(s, Shape)])
     return Assigned(labels, list(found), refused)
-
-
-def by_size(sizes: Sizes) -> Iterator[tuple[Shape, Array]]:
-    """Each distinct size, rising, and the rows that have it."""
-    columns = sizes.columns()
-    order = np.lexsort(columns[::-1])
-    changes = np.any([np.diff(column[order]) != 0 for column in columns], axis=0)
-    for rows in np.split(order, np.flatnonzero(changes) + 1) if len(order) else ():
-        yield sizes[rows[0]], rows
 
 
 def draws(job: Callable[[np.random.Generator], object]) -> bool:

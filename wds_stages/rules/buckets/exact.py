@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ...core.axes import checked_axes
 from ...core.shape import Array, Measures, Shape, Sizes
-from .draws import by_size
+from .distinct import own_sizes
 from .saved import Saveable
 
 
@@ -27,13 +28,7 @@ class ExactBuckets(Saveable):
     shapes: Sequence[Shape] = ()
 
     def __init__(self, axes: str = "CHW") -> None:
-        counted = sorted(axes.replace("C", "")) if isinstance(axes, str) else None
-        if counted not in (["T"], ["H", "W"], ["H", "T", "W"]):
-            raise ValueError(
-                f'axes must have a letter for each axis, as in "CHW", "CTHW" or "TC": H and W, or T, or all three '
-                f"once, and C for each of the rest; not {axes!r}"
-            )
-        self.axes = axes
+        self.axes = checked_axes(axes)
 
     @property
     def measures(self) -> Measures:
@@ -41,7 +36,7 @@ class ExactBuckets(Saveable):
 
     def assign(self, size: Shape, rng: np.random.Generator | None = None) -> Shape:
         """The size itself."""
-        return Shape(*size)
+        return size if type(size) is Shape else Shape(*size)
 
     def assign_all(self, sizes: Sizes, rng: np.random.Generator) -> tuple[Array, Sequence[Shape]]:
         """A label for each row, and the size that each label stands for."""
@@ -52,12 +47,3 @@ class ExactBuckets(Saveable):
 
     def arguments(self) -> dict[str, Any]:
         return {"axes": self.axes}
-
-
-def own_sizes(sizes: Sizes) -> tuple[Array, list[Shape]]:
-    """A label for each row, and the distinct sizes, rising."""
-    labels, shapes = np.empty(len(sizes), np.int32), []
-    for label, (size, rows) in enumerate(by_size(sizes)):
-        labels[rows] = label
-        shapes.append(size)
-    return labels, shapes

@@ -43,7 +43,7 @@ def draw_by_quota(offers: Array, weights: Sequence[float], rng: np.random.Genera
 
 def _whole_numbers(due: Array, total: int) -> Array:
     """Counts of at least 0 that sum to `total`, as near to `due` as can be."""
-    counts = np.maximum(0, np.floor(due) - 1).astype(np.int64)
+    counts: Array = np.maximum(0, np.floor(due) - 1).astype(np.int64)
     for _ in range(total - counts.sum()):
         counts[np.argmax(due - counts)] += 1
     while counts.sum() > total:

@@ -99,7 +99,8 @@ class AreaTier:
         return np.where(errors[0] < errors[1], by_width, by_height)
 
     def _floored(self, sides: Array) -> Array:
-        return _rounded(sides) // self._step * self._step
+        floored: Array = _rounded(sides) // self._step * self._step
+        return floored
 
 
 def _rounded(values: Array) -> Array:

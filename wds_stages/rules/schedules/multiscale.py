@@ -13,6 +13,7 @@ from ...core.cost import Capacity
 from ...core.seeds import generator
 from ...core.shape import Shape, as_shape, describe
 from ...core.step import Step
+from .schedule import side_or_shape
 
 
 class MultiScale:
@@ -99,10 +100,6 @@ class MultiScale:
         """The scale of this step. Each run of `len(choices)` steps takes every scale once."""
         run, place = divmod(whole("step", step, 0), len(self.choices))
         return self.choices[_shuffled(len(self.choices), seed, run)[place]]
-
-
-def side_or_shape(name: str, given: int | Sequence[float]) -> Shape:
-    return as_shape(name, given if isinstance(given, Iterable) else (given, given))
 
 
 @functools.lru_cache(maxsize=8)

@@ -9,7 +9,8 @@ from typing import Any
 from ...core.checks import MOST_IN_BATCH, whole
 from ...core.shape import Shape, describe
 from ...core.step import Step
-from .multiscale import MultiScale, side_or_shape
+from .multiscale import MultiScale
+from .schedule import side_or_shape
 
 _MOST_STAGES = 10_000
 
@@ -37,14 +38,14 @@ class Progressive:
         divisor: int = 32,
     ) -> None:
         low, high = side_or_shape("first", first), side_or_shape("last", last)
-        count, divisor = whole("stages", stages, 2, _MOST_STAGES), whole("divisor", divisor)
+        count, divisor = whole("stages", stages, 1, _MOST_STAGES), whole("divisor", divisor)
         self.total_steps = whole(f"with {count} stages, steps", steps, count)
         if low.height > high.height or low.width > high.width or low.length != high.length:
             raise ValueError(f"first ({describe(low)}) must be no larger than last ({describe(high)}), and as long")
         if min(low.hw) < divisor:
             raise ValueError(f"first ({describe(low)}) is under the divisor {divisor}; lower divisor")
         heights, widths = (
-            [(small + (large - small) * stage // (count - 1)) // divisor * divisor for stage in range(count)]
+            [side // divisor * divisor for side in _growing(small, large, count)]
             for small, large in zip(low.hw, high.hw)
         )
         pixels = heights[-1] * widths[-1] * whole("batch_size", batch_size, 1, MOST_IN_BATCH)
@@ -83,3 +84,8 @@ class Progressive:
     def __repr__(self) -> str:
         stages = (f"{s.batch_size} of {describe(s.shape)} from step {start}" for start, s in self.stages.items())
         return f"<Progressive: {', '.join(stages)}>"
+
+
+def _growing(first: int, last: int, count: int) -> list[int]:
+    """Evenly spaced sides that end at `last`."""
+    return [first + (last - first) * stage // (count - 1) for stage in range(count - 1)] + [last]

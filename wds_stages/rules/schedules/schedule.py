@@ -1,9 +1,11 @@
-"""What a schedule must offer."""
+"""What a schedule must offer, and how its shapes are given."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
+from ...core.shape import Shape, as_shape
 from ...core.step import Step
 
 
@@ -17,3 +19,7 @@ class Schedule(Protocol):
 
     def at(self, step: int, seed: int = 0) -> Step:
         """The settings of this step. They must depend on `step` and `seed` alone."""
+
+
+def side_or_shape(name: str, given: int | Sequence[float]) -> Shape:
+    return as_shape(name, given if isinstance(given, Iterable) else (given, given))
