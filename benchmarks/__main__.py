@@ -18,6 +18,8 @@ NAMES = [
     "shapes",
     "shuffle",
     "mixing",
+    "packing",
+    "tokens",
     "media",
     "remote",
     "speech_training",

@@ -5,6 +5,7 @@ from .core.errors import SampleError, ShardError
 from .core.limits import set_limits
 from .core.shape import Shape, Sizes
 from .core.step import Step
+from .execution.packs import pack_batched
 from .execution.planned.indexed_shards import IndexedShards
 from .execution.planned.mix import mix
 from .execution.ranks import epoch_length, split_by_rank
@@ -71,6 +72,7 @@ __all__ = [
     "mix",
     "multigrid_batched",
     "multiscale_batched",
+    "pack_batched",
     "pack_collate",
     "patch_collate",
     "plan_epoch",

@@ -67,6 +67,10 @@ def tiers_fitted(row):
     return 1 + (row.height * row.width >= 24 * 32)
 
 
+def packed(batch):
+    return int((batch["seq_idx"] >= 0).sum())
+
+
 ASPECTS = ws.AspectBuckets([(16, 16), (16, 24), (24, 16)])
 TIERS = ws.AspectBuckets([(12, 16), (16, 12), (24, 32), (32, 24)], tiers=[0, 0, 1, 1])
 picking = partial(ws.AspectBuckets, TIERS.shapes, tiers=[0, 0, 1, 1])
@@ -74,10 +78,13 @@ OWN_SIZES = ws.AspectBuckets.for_area(24 * 32, step=8, upscale=False)
 GROWING = ws.Progressive(8, 16, 3, steps=6, stages=3, divisor=4)
 CLIPS = ws.VideoBuckets({1: [(16, 16, 1), (32, 32, 1)]})
 MULTIGRID = ws.Multigrid(Shape(16, 16), 1, milestones=[0, 4, 7])
+GRID = ws.PatchGrid(4, max_patches=36, rule="qwen2vl")
 FIT = ws.fit_image(output="tensor", crop="random_resized", flip=True)
 TOKENS = {"size": "input_ids.npy", "collate": ws.dict_collate_and_pad("input_ids")}
 buckets = partial(ws.bucket_batched, transform=drawn)
 schedule = partial(ws.multiscale_batched, transform=drawn)
+by_length = partial(buckets, ws.LengthBuckets(), **TOKENS)
+packs = partial(ws.pack_batched, transform=drawn, collate=ws.pack_collate())
 
 RULES = {
     "batched": RuleLine(partial(ws.batched, 5, transform=drawn), count, 5),
@@ -94,6 +101,10 @@ RULES = {
     "own buckets that draw": RuleLine(partial(buckets, outside.ByLot(), budget=768, size="jpg"), given, 768),
     "length edges": RuleLine(partial(buckets, ws.LengthBuckets([15, 30]), budget=130, **TOKENS), tokens, 130),
     "length bands": RuleLine(partial(buckets, ws.LengthBuckets(), budget=130, **TOKENS), tokens, 130),
+    "length windows": RuleLine(partial(by_length, max_length=25, overlong="window", budget=100), tokens, 100),
+    "packs": RuleLine(partial(packs, 50, rows=2), packed, 100),
+    "split packs": RuleLine(partial(packs, 24, rows=4, overlong="split"), packed, 96, lambda row: -(-row.length // 24)),
+    "patches": RuleLine(partial(ws.pack_batched, 50, rows=2, grid=GRID), packed, 100),
     "multiscale": RuleLine(partial(schedule, ws.MultiScale(16, 4, num_scales=3, divisor=4)), given, 1024),
     "progressive": RuleLine(partial(schedule, GROWING), given, 768, same_length=False),
     "own schedule": RuleLine(partial(schedule, outside.Growing()), count, 4, same_length=False),

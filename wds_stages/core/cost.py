@@ -19,6 +19,13 @@ def product_cost(shape: Shape) -> float:
     return shape.height * shape.width * shape.length
 
 
+def checked_cost(cost: Cost, shape: Shape) -> float:
+    price = float(cost(shape))
+    if not 0 < price < math.inf:
+        raise ValueError(f"cost gave {price} for {describe(shape)}; it must return a number above zero")
+    return price
+
+
 @dataclass(frozen=True)
 class _Quadratic:
     q: float
@@ -34,7 +41,7 @@ def quadratic_cost(q: float) -> Cost:
     >>> quadratic_cost(30)(Shape(length=15.0))
     22.5
     """
-    return _Quadratic(positive("q", q))
+    return _Quadratic(float(positive("q", q)))
 
 
 @dataclass(frozen=True)
@@ -62,10 +69,7 @@ class Capacity:
         return cls(batch_size, budget, multiple, cost or product_cost)
 
     def cost_of(self, shape: Shape) -> float:
-        cost = float(self.cost(shape))
-        if not 0 < cost < math.inf:
-            raise ValueError(f"cost gave {cost} for {describe(shape)}; it must return a number above zero")
-        return cost
+        return checked_cost(self.cost, shape)
 
     def count(self, shape: Shape, bucket: Shape | None = None) -> int:
         """The samples of `shape` in a full batch; 0 when even one is over the budget.

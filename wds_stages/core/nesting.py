@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from .limits import limit, past
@@ -23,6 +25,14 @@ def deeper_than(value: Any, most: int) -> bool:
         if not (level := [each for some in nested for each in some if type(each) in _NESTING]):
             return False
     return bool(level)
+
+
+def are_flat(samples: Iterable[Any]) -> bool:
+    """Whether all are dicts that hold no dict, list or tuple. For many samples it is quicker than checking each."""
+    try:
+        return _NESTING.isdisjoint(map(type, itertools.chain.from_iterable(map(dict.values, samples))))
+    except TypeError:
+        return False
 
 
 def check_nesting(sample: Any) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,11 +15,16 @@ import torch
 
 from ..core.errors import sample_error
 from ..core.failures import Failures
-from ..core.nesting import check_nesting
-from ..core.problem import NOT_THE_SAMPLE, explain
+from ..core.naming import sample_name
+from ..core.nesting import are_flat, check_nesting
+from ..core.problem import NOT_THE_SAMPLE, Problem, explain
 from ..core.seeds import generator
-from ..core.shape import Shape
+from ..core.shape import Shape, describe_length
+from ..media.collated import Collated
 from ..media.measure import Measure
+from ..media.packed import Rows
+from ..rules.rule import Rule
+from .cutting import transform_span
 from .run import Counts
 
 Transform: TypeAlias = Callable[[Any, Shape, np.random.Generator], Any]
@@ -33,10 +39,30 @@ class Item(NamedTuple):
     url: Any
     origin: tuple[int | str, ...]
     notes: Mapping[str, Any] | None = None  # what the batch says of it, besides its key and shard
+    cut: tuple[float, int] | None = None  # where the rule cuts long samples: its whole length, and which piece this is
+    stored: Any = None  # the sample as it was measured, once `sample` is something else
 
     def again(self, piece: int) -> Item:
         """One of several uses of this sample, each with its own generator, and its own dict to change."""
         return self._replace(sample=copy.copy(self.sample), origin=("piece", piece, *self.origin))
+
+    def became(self, sample: Any) -> Item:
+        _, key, url, origin, notes, cut, stored = self
+        return Item(sample, key, url, origin, notes, cut, self.sample if stored is None else stored)
+
+
+class Frame(NamedTuple):
+    """What a rule says of one batch."""
+
+    shape: Shape
+    total: int  # its samples, with the repeats that fill it
+    labels: Mapping[str, Any]
+    # Where a batch is rows of samples: each one's row, and the shapes of those that are no repeats.
+    rows: Sequence[int] | None = None
+    shapes: Sequence[Shape] | None = None
+
+    def shape_at(self, place: int) -> Shape:
+        return self.shape if self.shapes is None else self.shapes[place]
 
 
 class HandlerStop(Exception):
@@ -45,12 +71,20 @@ class HandlerStop(Exception):
 
 @dataclass
 class Finisher:
+    """Where `report` is False the samples are repeats, whose failures are told with their originals."""
+
+    rule: Rule
     transform: Transform | None
     collate: Collate
     seed: int
     measure: Measure | None
     failures: Failures
     counts: Counts
+
+    def __post_init__(self) -> None:
+        measure = self.measure if self.rule.bounds_lengths else None
+        self._collated = measure and Collated(measure, self.transform, self.collate)
+        self._cutting = self.rule.cutting
 
     def fail(self, item: Item, problem: str, cause: BaseException | None = None) -> None:
         """Tells the handler. Returns only if it says to go on."""
@@ -63,12 +97,69 @@ class Finisher:
         if not self.failures.report(error):
             raise HandlerStop from error
 
-    def prepare(self, item: Item, shape: Shape, *, report: bool = True) -> Item | None:
-        """The transformed sample, or None if it failed. A repeat is not reported, as its original is."""
+    def verified(self, items: list[Item | None], frame: Frame, *, report: bool = True) -> list[Item | None]:
+        """With None for each sample whose media is longer than its metadata said."""
+        if self.measure is None or not self.measure.verifies:
+            return items
+        for at, item in enumerate(items):
+            if item is not None:
+                shape = frame.shape_at(at)
+                try:
+                    self.measure.verify(
+                        item.sample, Shape(length=max(item.cut[0], shape.length)) if item.cut else shape
+                    )
+                except ValueError as error:
+                    items[at] = None
+                    if report:
+                        self.fail(item, explain(error, "cannot be measured"), error)
+        return items
+
+    def prepared(self, items: list[Item | None], frame: Frame, *, report: bool = True) -> list[Item | None]:
+        """The samples, cut and transformed, with None for each that failed or would overfill the batch."""
+        if self.transform or self._cutting or not are_flat(item.sample for item in items if item):
+            items = [item and self._prepare(item, frame.shape_at(at), report) for at, item in enumerate(items)]
+        for at, length in self._overfilling(items, frame):
+            item, items[at] = items[at], None
+            if item and report:
+                self.fail(item, _overfills(length, frame.shape_at(at).length))
+        return items
+
+    def batch(self, items: Sequence[Item | None], real: int, frame: Frame) -> Any:
+        """Collates items, of which the first `real` are real and at least one is not None.
+
+        Repeats fill the batch, and take the place of each None; in rows, only of those that leave a row empty.
+        """
+        self.failures.succeeded()
+        filled, marks, rows = _filled(items, real, frame)
+        samples, keys, urls, _, all_notes, *_ = zip(*filled)
+        batch = self.collate(list(samples) if rows is None else _in_rows(samples, marks, rows, frame.shape.length))
+        self.counts.batches += 1
+        self.counts.emitted += sum(marks)
+        self.counts.repeated += len(marks) - sum(marks)
+        notes = {name: [each[name] for each in all_notes] for name in all_notes[0] or ()}
+        if "__source__" in notes:
+            self.counts.add(Counts(parts=Counter(itertools.compress(notes["__source__"], marks))))
+        if not isinstance(batch, (dict, Mapping)):
+            return batch
+        if rows is None:
+            self._check_whole(batch, filled, frame)
+        batch = batch if isinstance(batch, (dict, MutableMapping)) else dict(batch)
+        batch.update(notes, __key__=list(keys), __url__=list(urls))
+        batch.update(frame.labels, __real__=torch.from_numpy(np.array(marks)), __shape__=frame.shape)
+        if rows is not None:
+            batch["__row__"] = torch.from_numpy(np.array(rows))
+        return batch
+
+    def _prepare(self, item: Item, shape: Shape, report: bool) -> Item | None:
+        transform = self.transform and functools.partial(_transformed, self.transform, shape, self.seed, item.origin)
         try:
-            sample = item.sample
-            if self.transform is not None:
-                sample = self.transform(sample, shape, generator(self.seed, *item.origin))
+            if self._cutting and item.cut:
+                whole, piece = item.cut
+                span = self._cutting.span(whole, piece, functools.partial(generator, "span", self.seed, *item.origin))
+                item = item._replace(notes={**(item.notes or {}), "__span__": span})
+                sample = transform_span(item.sample, whole, span, (self.measure and self.measure.axis) or 0, transform)
+            else:
+                sample = transform(item.sample) if transform else item.sample
             check_nesting(sample)
         except NOT_THE_SAMPLE:
             raise
@@ -76,41 +167,73 @@ class Finisher:
             if report:
                 self.fail(item, explain(error, "failed in the transform"), error)
             return None
-        if self.transform is None:
-            return item
-        if sample is None:
-            if report:
-                self.fail(item, "became None in the transform; make the transform return the sample")
-            return None
-        self.failures.succeeded()
-        return Item(sample, *item[1:])
+        if transform:
+            self.failures.succeeded()
+        return item.became(sample)
 
-    def fits(self, item: Item, shape: Shape, *, report: bool = True) -> bool:
-        """False if the sample is longer than its metadata said."""
-        try:
-            if self.measure is not None:
-                self.measure.verify(item.sample, shape)
-        except ValueError as error:
-            if report:
-                self.fail(item, explain(error, "cannot be measured"), error)
-            return False
-        return True
+    def _overfilling(self, items: Sequence[Item | None], frame: Frame) -> list[tuple[int, float]]:
+        """The places and lengths of the samples that have grown too long for the budget, or for their row."""
+        if not self._collated or not any(items):
+            return []
+        seconds = isinstance(frame.shape_at(0).length, float)
+        lengths = self._collated.at_most([item.sample if item else {} for item in items], seconds)
+        lengths += [0] * (frame.total - len(lengths))
+        suspects = [at for at in self.rule.overfilling(lengths, frame.shape, frame.rows) if at < len(items)]
+        if not suspects:
+            return []
+        for at in suspects:
+            item = items[at]
+            lengths[at] = self._collated.exactly(item.sample, _stored(item), seconds) if item else 0
+        over = self.rule.overfilling(lengths, frame.shape, frame.rows)
+        return [(at, lengths[at]) for at in over if at < len(items) and lengths[at] > frame.shape_at(at).length]
 
-    def batch(self, items: Sequence[Item | None], real: Sequence[bool], shape: Shape, labels: Mapping[str, Any]) -> Any:
-        """Collates. Each None becomes a repeat of another item, of which there must be one."""
-        self.failures.succeeded()
-        good = [item for item in items if item is not None]
-        marks = [mark and item is not None for item, mark in zip(items, real)]
-        filled = [good[at % len(good)] if item is None else item for at, item in enumerate(items)]
-        batch = self.collate([item.sample for item in filled])
-        self.counts.batches += 1
-        self.counts.emitted += sum(marks)
-        self.counts.repeated += len(marks) - sum(marks)
-        notes = {name: [(item.notes or {})[name] for item in filled] for name in filled[0].notes or ()}
-        if "__source__" in notes:
-            self.counts.add(Counts(parts=Counter(itertools.compress(notes["__source__"], marks))))
-        if isinstance(batch, dict):
-            batch.update(notes)
-            batch["__key__"], batch["__url__"] = [item.key for item in filled], [item.url for item in filled]
-            batch.update(labels, __real__=torch.from_numpy(np.array(marks)), __shape__=shape)
-        return batch
+    def _check_whole(self, batch: Any, items: Sequence[Item], frame: Frame) -> None:
+        """A collate of the user's own may tokenise or pad, and then no one sample is at fault."""
+        if self._collated and isinstance(frame.shape.length, int):
+            length = self._collated.shortest(batch, _stored(items[0]), len(items))
+            if length and self.rule.overfilling([length] * len(items), frame.shape, None):
+                raise ValueError(
+                    f"the collate made {len(items)} × {length} of samples whose sizes were at most "
+                    f"{frame.shape.length}, such as {sample_name(items[0].key, items[0].url)}, which is over the "
+                    "budget; make size= count what is collated, and give LengthBuckets the collate's pad_multiple"
+                )
+
+
+def _stored(item: Item) -> Any:
+    return item.sample if item.stored is None else item.stored
+
+
+def _transformed(transform: Transform, shape: Shape, seed: int, origin: tuple[int | str, ...], sample: Any) -> Any:
+    if (result := transform(sample, shape, generator(seed, *origin))) is None:
+        raise Problem("became None in the transform; make the transform return the sample")
+    return result
+
+
+def _overfills(length: float, planned: float) -> str:
+    return (
+        f"is collated at the length {describe_length(length)}, but its size left room for {describe_length(planned)}, "
+        "so it would pass the budget or the capacity; mend its stored count, or make size= count all that the "
+        "transform and the collate add"
+    )
+
+
+def _filled(items: Sequence[Item | None], real: int, frame: Frame) -> tuple[list[Item], list[bool], list[int] | None]:
+    """The batch's items, whether each is real, and their rows."""
+    good, rows = list(filter(None, items)), None if frame.rows is None else list(frame.rows[: frame.total])
+    if len(good) == frame.total:
+        return good, [True] * real + [False] * (frame.total - real), rows
+    places = list(itertools.islice(itertools.cycle(items), frame.total))
+    kept = [(item or good[at % len(good)], at < real and item is not None, at) for at, item in enumerate(places)]
+    if rows is not None:
+        taken = {row for row, item in zip(rows, places) if item}
+        firsts = {rows.index(row) for row in set(rows) - taken}
+        kept = [each for at, each in enumerate(kept) if places[at] or at in firsts]
+        rows = [rows[at] for *_, at in kept]
+    return [item for item, *_ in kept], [mark for _, mark, _ in kept], rows
+
+
+def _in_rows(samples: Sequence[Any], marks: Sequence[bool], rows: Sequence[int], capacity: float) -> Rows:
+    result = Rows(([] for _ in range(rows[-1] + 1)), capacity)
+    for sample, mark, row in zip(samples, marks, rows):
+        result[row].append(sample if mark or not isinstance(sample, Mapping) else {**sample, "__real__": False})
+    return result

@@ -23,6 +23,7 @@ from ..rules.for_buckets import rule_for
 from ..rules.rule import Rule
 from ..rules.schedules.schedule import Schedule
 from .finish import Collate, Finisher, Transform
+from .lengths import gives_sides, measuring_collated, overlong_of, padding_of
 from .run import CURRENT, Counts, Run
 from .streamed.runner import Batches, StreamedPass
 
@@ -47,7 +48,14 @@ class Stage:
         whole("seed", self.seed, 0)
         for name in ("transform", "collate"):
             made_by = getattr(getattr(self, name), "__name__", "")
-            if made_by in ("fit_image", "fit_video", "load_audio", "dict_collate_and_pad"):
+            if made_by in (
+                "fit_image",
+                "fit_video",
+                "load_audio",
+                "dict_collate_and_pad",
+                "pack_collate",
+                "patch_collate",
+            ):
                 raise TypeError(f"{made_by} makes a {name}; call it, as in {name}={made_by}(...)")
 
     @property
@@ -62,7 +70,11 @@ class Stage:
 
     def finisher(self, counts: Counts, handler: Handler) -> Finisher:
         transform = LoadArrays(self.transform) if self.measure and self.measure.axes else self.transform
-        return Finisher(transform, self.collate, self.seed, self.measure, Failures(handler), counts)
+        return Finisher(self.rule, transform, self.collate, self.seed, self.measure, Failures(handler), counts)
+
+    def after_maps(self) -> Stage:
+        """This stage, planned behind steps that may turn an array's axes: it measures stored ones along the first."""
+        return replace(self, measure=replace(self.measure, axis=None)) if self.measure and self.measure.axis else self
 
     def evaluation(self) -> Stage:
         """This stage for evaluation: it drops nothing, and a multi-scale schedule keeps to its base."""
@@ -102,6 +114,8 @@ def bucket_batched(
     batch_multiple: int = 1,
     size: SizeSpec = None,
     size_id: str | None = None,
+    max_length: float | None = None,
+    overlong: str = "error",
     sync: str = "cost",
     buffer_bytes: int = 512 << 20,
     transform: Transform | None = None,
@@ -119,6 +133,9 @@ def bucket_batched(
         size: where a sample's size is. None finds the one media field; else a field ("jpg;png"), a path into
             JSON ("json.duration"), a mapping of such paths by "height", "width" and "length", or a function.
         size_id: a name under which the index keeps a function's sizes. Change it when the function changes.
+        max_length: for LengthBuckets, the longest that a sample may be.
+        overlong: what becomes of a longer one: "error" (to the handler), "truncate", "window" (a fresh one in
+            each epoch) or "split". All but the first add `__span__`, each sample's (start, stop).
         sync: when planned, "cost" lets left-over batches of like cost share a step; "shape" gives all ranks
             one shape at every step, with repeats.
         buffer_bytes: when streamed, the most that each worker holds.
@@ -134,9 +151,12 @@ def bucket_batched(
     """
     rule = rule_for(buckets, Capacity.checked(batch_size, budget, batch_multiple, cost), sync, remainder)
     measure = Measure(size, measures(buckets), size_id=size_id, **measuring(buckets))
-    if measure.fps is not None and hasattr(transform, "at_rate"):
+    if measure.fps is not None and transform and hasattr(transform, "at_rate"):
         transform = transform.at_rate(measure.fps)
     measure = measure.taken_by(transform)
+    measure = measuring_collated(measure, transform, collate, bounded=budget is not None or max_length is not None)
+    too_long = overlong_of("max_length", max_length, overlong, transform)
+    rule = rule.for_lengths(too_long, padding_of(measure, transform, collate), gives_sides(measure))
     return Stage(rule, transform, collate, seed, handler, measure, whole("buffer_bytes", buffer_bytes))
 
 

@@ -20,6 +20,7 @@ class Wanted(NamedTuple):
     fps: float | None = None  # the rate at which a clip's frames are counted, if not its own
     stride: int | None = None  # only one in so many frames is taken; `Measure` applies it, whatever the kind
     sound: bool = False  # of a video, the seconds of its sound
+    axis: int | None = None  # of an array, the one that is its length, if not the first
 
 
 class Kind:

@@ -56,6 +56,8 @@ class Measure:
     fps: float | None = None
     stride: int | None = None
     sound: bool = False
+    axis: int | None = None
+    collated: tuple[str, ...] = ()  # the names of the array to take where a sample has several
 
     def __post_init__(self) -> None:
         if isinstance(self.spec, Mapping):
@@ -80,12 +82,13 @@ class Measure:
             return None if self.size_id is None else f"size function {self.size_id}"
         spec = dict(self.spec) if isinstance(self.spec, Mapping) else self.spec
         unusual = {name: value for name, value in self.wanted._asdict().items() if name != "measures" and value}
+        unusual |= {"collated": self.collated} if self.collated else {}
         parts = [self.measures, spec, self.prefer, self.skip, *([unusual] if unusual else [])]
         return "size " + json.dumps(parts, sort_keys=True)
 
     @functools.cached_property
     def wanted(self) -> Wanted:
-        return Wanted(self.measures, self.axes, self.fps, self.stride, self.sound)
+        return Wanted(self.measures, self.axes, self.fps, self.stride, self.sound, self.axis)
 
     def taken_by(self, transform: Any) -> Measure:
         """Measures what the transform will take: its `field`, without those `together`, as its `sizing` says."""
@@ -107,6 +110,8 @@ class Measure:
         >>> Measure(None, "picture", prefer="npy").stands_for(["npy", "thumb.jpg"]).prefer
         'npy'
         """
+        if self.collated and sum(extension(name) in ARRAY.endings for name in fields) < 2:
+            return replace(self, collated=()).stands_for(fields)
         if self.sound and all(extension(name) in _NO_FILM for name in fields):
             return replace(self, sound=False).stands_for(fields)
         if self.spec is not None or any(name in fields for name in self.skip):
@@ -158,9 +163,16 @@ class Measure:
         size = self._checked(self._from_media(fields) if paths is None else self._at_paths(fields, paths))
         return size._replace(length=math.ceil(size.length / self.stride)) if self.stride else size
 
+    @property
+    def verifies(self) -> bool:
+        """Whether a length may come from metadata."""
+        return self.measures == "length" and (
+            isinstance(self.spec, Mapping) or (isinstance(self.spec, str) and "." in self.spec)
+        )
+
     def verify(self, sample: Any, shape: Shape) -> None:
         """Raises if JSON understated this sample's length, so that it would overfill a batch of `shape`."""
-        if self.measures != "length" or not isinstance(self.spec, (str, Mapping)):
+        if not self.verifies:
             return
         fields = fields_of(sample)
         path = (self._paths(fields) or {}).get("length", "").split(".", 1)[-1]
@@ -189,7 +201,12 @@ class Measure:
         spec = self.spec if named and isinstance(self.spec, (str, int)) else None
         if spec is None and self.prefer is not None:
             spec = named_field(fields, self.prefer)
-        return find_field(fields, spec, _LOOKED_FOR[self.measures], "size", self.skip)
+        try:
+            return find_field(fields, spec, _LOOKED_FOR[self.measures], "size", self.skip)
+        except Problem:
+            if spec is not None or self._named(fields) or not (found := [n for n in self.collated if n in fields]):
+                raise
+            return found[0]
 
     def _from_media(self, fields: Mapping[Any, Any], *, named: bool = True) -> Shape:
         if self.axes is not None and not (named and self.spec is not None) and not _among(self.prefer, fields):

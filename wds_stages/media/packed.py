@@ -15,8 +15,10 @@ from ..core.problem import Problem
 from ..core.shape import Array
 from .arrays import as_array
 from .collate import empty_batch
+from .collated import Reads
 from .fields import find_field
-from .sequences import collate_error, collate_rest, path_to, sequence
+from .kinds import ARRAY, kind_of
+from .sequences import collate_error, collate_rest, path_to, sequence, value_at
 
 IGNORED = -100  # the label that torch's cross entropy skips
 
@@ -61,16 +63,15 @@ class PackCollate:
     labels: str | None = None
     flatten: bool = False
     value: int = 0
-
-    axis = 0
+    prefer: str | None = None  # the field that was measured, which is taken for a key of None if it is an array
 
     @property
-    def keys(self) -> tuple[str, ...]:
-        return () if self.key is None else (self.key,)
+    def reads(self) -> Reads:
+        return Reads(() if self.key is None else (self.key,))
 
     def __call__(self, rows: Sequence[Sequence[Any]]) -> dict[Any, Any]:
         samples = samples_of(rows, "pack_collate")
-        key = self.key or _only_array(samples[0])
+        key = self.key or _only_array(samples[0], self.prefer)
         tokens = [_tokens(sample, key, "key") for sample in samples]
         targets = tokens if self.labels is None else [_tokens(sample, self.labels, "labels") for sample in samples]
         lengths = [len(ids) for ids in tokens]
@@ -100,7 +101,9 @@ class PackCollate:
         return batch
 
 
-def _only_array(sample: Mapping[Any, Any]) -> Any:
+def _only_array(sample: Mapping[Any, Any], prefer: str | None) -> Any:
+    if prefer and (path := path_to(sample, prefer)) and ARRAY is kind_of(prefer, value_at(sample, path)):
+        return prefer
     if path_to(sample, "input_ids"):
         return "input_ids"
     try:

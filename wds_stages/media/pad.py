@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from ..core.checks import one_of, whole
 from .collate import as_tensor, empty_batch, promoted
+from .collated import Reads
 from .fields import FieldSpec, fields_of
 from .sequences import Sequential, check_fits, collate_error, collate_rest, integer_range, path_to, sequence, value_at
 
@@ -39,14 +40,14 @@ class _Pad:
             holder[name], holder[f"{name}_mask"], holder[f"{name}_length"] = padded
         return batch if isinstance(samples[0], Mapping) else tuple(batch.values())
 
-    def padded_length(self, longest: int) -> int:
-        """The length of a batch whose longest sample has this one."""
-        return self.max_length or longest + -longest % self.pad_multiple
+    @property
+    def reads(self) -> Reads:
+        return Reads(self.keys, self.axis, self.max_length, self.pad_multiple)
 
     def _padded(self, samples: Sequence[Any], key: FieldSpec) -> tuple[torch.Tensor, ...]:
         rows = self._rows(samples, key)
         lengths = np.array([len(row) for row in rows])
-        length = self.padded_length(int(lengths.max()))
+        length = self.reads.padded(int(lengths.max()))
         shape = [length, *rows[0].shape[1:]]
         shape.insert(axis := self.axis % len(shape), shape.pop(0))
         fill = _for_key(self.value, key) or 0
@@ -121,7 +122,7 @@ def dict_collate_and_pad(
     axis: int = 0,
     value: float | Mapping[FieldSpec, float] = 0,
     padding_side: str = "right",
-    dtype: AnyType | Mapping[FieldSpec, AnyType] = None,
+    dtype: AnyType | Mapping[FieldSpec, AnyType] | None = None,
 ) -> _Pad:
     """A collate that pads `keys` along `axis` and adds `<key>_mask` (True for data) and `<key>_length`.
 

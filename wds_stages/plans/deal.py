@@ -18,20 +18,26 @@ def deal(population: Population, labels: Array | None, need: Array, rng: np.rand
     >>> deal(Population(5), np.array([0, 1, 0, 1, 0]), np.array([[2, 1], [1, 1]]), None).tolist()
     [0, 2, 4, 1, 3]
     """
-    world_size, edges = need.shape[1], None
-    plain = (population.shards is None or population.shuffle == "full") and not population.marks
-    if rng is None or (plain and population.parts is None):
-        order = reading_order(len(population), None, world_size, rng)
-    elif population.recipe.planner == 1:
-        order = reading_order(len(population), population.member_shards(), world_size, rng)
-    else:
-        order, edges = lane_order(population, world_size, rng)
+    order, edges = homes(population, need.shape[1], rng)
     places = _by_pool(order, labels, need.sum(1), rng)
     if edges is not None:
         places = _kept_at_home(places, edges, need)
-    elif rng and not plain:
+    elif rng and not _plain(population):
         places = shuffle_parts(places, need.ravel(), rng)
     return population.rows(order[places])
+
+
+def homes(population: Population, world_size: int, rng: np.random.Generator | None) -> tuple[Array, Array | None]:
+    """Places among the members, in reading order; and where each rank's begin, if they were given to ranks."""
+    if rng is None or (_plain(population) and population.parts is None):
+        return reading_order(len(population), None, world_size, rng), None
+    if population.recipe.planner == 1:
+        return reading_order(len(population), population.member_shards(), world_size, rng), None
+    return lane_order(population, world_size, rng)
+
+
+def _plain(population: Population) -> bool:
+    return (population.shards is None or population.shuffle == "full") and not population.marks
 
 
 def _by_pool(order: Array, labels: Array | None, need: Array, rng: np.random.Generator | None) -> Array:

@@ -13,6 +13,7 @@ from ..core.seeds import generator
 from ..core.shape import Array
 from .order import ranges
 from .packing import Histogram, Pattern, classify, pack
+from .plan import all_dropped
 
 # With fewer samples a class than this, dealing alone would leave too many row-mates together.
 _THIN, _REPACKS = 32, 6
@@ -45,6 +46,7 @@ class RowSettings:
 class PackedRows:
     samples: Array  # by rank, step, row and slot
     counts: Array  # ranks × steps × rows: the samples in each row, 0 where there is no row
+    costs: Array  # steps × ranks
 
 
 def count_rows(patterns: list[Pattern]) -> int:
@@ -70,7 +72,7 @@ def pack_epoch(
     patterns = settings.patterns(histogram)
     layers = settings.layers(patterns, world_size)
     if not layers:
-        return PackedRows(np.empty(0, np.int64), np.empty((world_size, 0, settings.rows), np.int64))
+        raise all_dropped(len(lengths), world_size)
     wanted = count_rows(patterns) if settings.remainder == "drop" else layers * world_size
     if rng and len(lengths) < _THIN * len(histogram.tops):
         fresh = (settings.patterns(histogram, rng) for _ in range(_REPACKS))
@@ -80,11 +82,12 @@ def pack_epoch(
     pattern_costs = np.array([sum(costs[slot] for slot in pattern.classes) for pattern in patterns])
     rows = _by_falling_cost(patterns, pattern_costs, layers * world_size, rng).reshape(layers, world_size)
     rows = _balanced(_in_steps(rows, settings.rows, rng), pattern_costs, rng).transpose(2, 0, 1)
+    rows = np.take_along_axis(rows, np.argsort(rows < 0, axis=2, kind="stable"), 2)  # missing rows go last
     sizes = np.array([len(pattern.classes) for pattern in patterns])
     slots = np.fromiter(itertools.chain.from_iterable(pattern.classes for pattern in patterns), classes.dtype)
     counts = sizes[rows]
     slots = slots[ranges((np.cumsum(sizes) - sizes)[rows].ravel(), counts.ravel())]
-    return PackedRows(_dealt(classes, slots, counts.sum(2), len(costs), rng, local), counts)
+    return PackedRows(_dealt(classes, slots, counts.sum(2), len(costs), local), counts, pattern_costs[rows].sum(2).T)
 
 
 def _divided(patterns: list[Pattern], costs: list[float], more: int) -> list[Pattern]:
@@ -144,21 +147,20 @@ def _balanced(steps: Array, costs: Array, rng: np.random.Generator | None) -> Ar
     return steps
 
 
-def _dealt(
-    classes: Array, slots: Array, batches: Array, kinds: int, rng: np.random.Generator | None, local: bool
-) -> Array:
+def _dealt(classes: Array, slots: Array, batches: Array, kinds: int, local: bool) -> Array:
     """The sample for each slot. `batches` (ranks × steps) counts the slots, which lie in that order.
 
     The reading order is cut into one run a rank, and each run into stretches. A slot takes a sample of its class
-    from its own stretch; failing that from its rank's run; failing that the nearest that is left.
+    from its own stretch; failing that from its rank's run; failing that the nearest that is left. Earlier slots
+    take earlier samples, so it is the shuffle of the reading order that gives new row-mates.
     """
     ranks, steps = batches.shape
     stretches = max(1, min(steps, len(classes) // ranks // max(_LEAST_STRETCH, _STRETCH * kinds)))
     cells = min(ranks * stretches, _MOST_GROUPS // kinds) if local else 1
     sample_cells = np.arange(cells).repeat(np.diff(np.arange(cells + 1) * len(classes) // cells))
     slot_cells = (np.arange(batches.size) * cells // batches.size).repeat(batches.ravel())
-    sample_groups, samples = _sorted(classes.astype(np.int64) * cells + sample_cells, rng)
-    slot_groups, places = _sorted(slots.astype(np.int64) * cells + slot_cells, None)
+    sample_groups, samples = _sorted(classes.astype(np.int64) * cells + sample_cells)
+    slot_groups, places = _sorted(slots.astype(np.int64) * cells + slot_cells)
     result = np.empty(len(slots), np.int64)
     for width in (1, stretches, cells):
         # A group is one class in `width` neighbouring cells. Both sides stay sorted as the groups widen.
@@ -172,16 +174,13 @@ def _dealt(
     return result
 
 
-def _sorted(groups: Array, rng: np.random.Generator | None) -> tuple[Array, Array]:
-    """The groups in order, and the place that each came from. `rng` shuffles within groups."""
-    # One sort of packed keys is several times quicker than an argsort: group, random bits, place.
-    place_bits, low_bits = len(groups).bit_length(), 63 - _MOST_GROUPS.bit_length()
-    keys = groups << low_bits
-    keys |= np.arange(len(groups))
-    if rng:
-        keys |= rng.integers(1 << (low_bits - place_bits), size=len(keys)) << place_bits
-    keys.sort()
-    return keys >> low_bits, keys & ((1 << place_bits) - 1)
+def _sorted(groups: Array) -> tuple[Array, Array]:
+    """The groups in order, and the place that each came from. Packed keys sort quicker than an argsort does."""
+    place_bits = len(groups).bit_length()
+    groups <<= place_bits
+    groups |= np.arange(len(groups))
+    groups.sort()
+    return groups >> place_bits, groups & ((1 << place_bits) - 1)
 
 
 def _fronts(sizes: Array, counts: Array) -> Array:

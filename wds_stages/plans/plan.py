@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,10 @@ class NothingLeftError(ValueError):
     """The samples fill no step. `dropped` of them are lost to remainder="drop"."""
 
     dropped = 0
+
+
+def none_fits(count: int) -> NothingLeftError:
+    return NothingLeftError(f"none of the {count} samples fits a batch; the handler was told why for each")
 
 
 def all_dropped(count: int, world_size: int) -> NothingLeftError:
@@ -45,8 +51,8 @@ class Plan:
     pad: bool
     epoch: int
     dropped: int
-    # Where a batch's shape follows its samples: that shape, from the length of the longest.
-    shape_for: Callable[[float], Shape] | None = None
+    # Where a batch's shape follows its samples: that shape, from the greatest height, width and length among them.
+    shape_for: Callable[[Shape], Shape] | None = None
 
     @classmethod
     def fill(
@@ -99,40 +105,41 @@ class Plan:
     def batch(self, step: int, rank: int = 0) -> PlannedBatch:
         """The samples of one batch, which of them are real, and its shape."""
         check_place(step, rank, len(self), self.world_size)
-        form, start = self.forms[self.form[step, rank]], self.starts[step, rank]
-        count = int(self.layout.count[step, rank])
-        rows = self.samples[start : start + max(1, count)]
-        if self.pad:
-            rows = np.resize(rows, form.batch_size)
-        shape = self.shape_for(self._lengths(rows).max().item()) if self.shape_for else form.shape
+        start, count = self.starts[step, rank], int(self.layout.count[step, rank])
+        rows = np.resize(self.samples[start : start + max(1, count)], self.totals((step, rank)))
+        shape = self._shapes(rows, np.zeros(1, int))[0] if self.shape_for else self.forms[self.form[step, rank]].shape
         return PlannedBatch(self.population.stored(rows).astype(np.int64), np.arange(len(rows)) < count, shape)
 
-    def totals(self) -> Array:
-        """The size of every batch, repeats included: steps × ranks."""
-        if self.pad:
-            return np.array([form.batch_size for form in self.forms])[self.form]
-        return np.maximum(1, self.layout.count)
+    def totals(self, which: Any = ...) -> Array:
+        """The size of every batch, repeats included: steps × ranks, or the part of that which `which` picks."""
+        result: Array = self._full[self.form[which]] if self.pad else np.maximum(1, self.layout.count[which])
+        return result
+
+    def rows_of(self, rank: int, start: int = 0) -> Array:
+        """The rows of the population in one rank's batches, end to end. Repeats copy those at a batch's front."""
+        mine = np.s_[start:, rank]
+        totals, sources = self.totals(mine), np.maximum(1, self.layout.count[mine])  # steps
+        within = ranges(np.zeros_like(totals), totals)  # each sample's place in its batch
+        result: Array = self.samples[self.starts[mine].repeat(totals) + within % sources.repeat(totals)]
+        return result
 
     def share(self, rank: int, start: int = 0) -> Share:
         """The batches of one rank, from step `start` on."""
-        count, form = self.layout.count[start:, rank], self.form[start:, rank]  # steps
-        sources = np.maximum(1, count)
-        totals = np.array([each.batch_size for each in self.forms])[form] if self.pad else sources
-        within = ranges(np.zeros_like(totals), totals)  # each sample's place in its batch
-        rows = self.samples[self.starts[start:, rank].repeat(totals) + within % sources.repeat(totals)]
+        rows, mine = self.rows_of(rank, start), np.s_[start:, rank]
+        totals = self.totals(mine)
         bounds = np.concatenate([[0], np.cumsum(totals)])
-        columns = form_columns(self.forms, form)
-        if self.shape_for and len(count):
-            longest = np.maximum.reduceat(self._lengths(rows), bounds[:-1])
-            columns["lengths"] = np.array([self.shape_for(length).length for length in longest.tolist()])
+        columns = form_columns(self.forms, self.form[mine])
+        if self.shape_for and len(totals):
+            heights, widths, lengths = zip(*self._shapes(rows, bounds[:-1]))
+            columns.update(sides=np.array([heights, widths], np.int64).T.copy(), lengths=np.array(lengths))
         return Share(
             indices=self.population.stored(rows),
-            real=within < count.repeat(totals),
+            real=np.arange(len(rows)) < (bounds[:-1] + self.layout.count[mine]).repeat(totals),
             shuffles=np.full(len(rows), self.epoch, np.int32),
             bounds=bounds,
-            pools=self.layout.pool[start:, rank],
+            pools=self.layout.pool[mine],
             spares=self._spares(),
-            marks={name: values[rows] for name, values in self.population.marks.items()},
+            marks=self._marks(rows),
             **columns,
         )
 
@@ -147,11 +154,19 @@ class Plan:
             total = zlib.crc32(np.ascontiguousarray(table).data.cast("B"), total)
         return total
 
-    def _lengths(self, rows: Array) -> Array:
+    @functools.cached_property
+    def _full(self) -> Array:
+        return np.array([form.batch_size for form in self.forms])
+
+    def _marks(self, rows: Array) -> dict[str, Array]:
+        return {name: values[rows] for name, values in self.population.marks.items()}
+
+    def _shapes(self, rows: Array, starts: Array) -> list[Shape]:
+        """Of the batches that begin at these places among the rows."""
         sizes = self.population.true_sizes
-        assert sizes is not None
-        result: Array = sizes.columns()[2][rows]
-        return result
+        assert sizes is not None and self.shape_for is not None
+        greatest = (np.maximum.reduceat(column, starts).tolist() for column in sizes.take(rows).columns())
+        return list(map(self.shape_for, map(Shape, *greatest)))
 
     def _spares(self) -> Array:
         have = np.bincount(self.layout.pool.ravel(), self.layout.count.ravel()).astype(np.int64)[:, None]

@@ -29,6 +29,9 @@ class Ready(NamedTuple):
     capacity: int
     unseen: bool = False  # no earlier batch came from its bucket
     labels: dict[str, Any] | None = None
+    # Where a batch is rows of samples: the row of each place up to `capacity`, and each item's own shape.
+    rows: list[int] | None = None
+    shapes: list[Shape] | None = None
 
 
 class Grouping(ABC):

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..core.problem import Problem
 from ..core.shape import Array, Shape, Sizes
 from ..plans.course import Refuse, Tally
 from ..plans.plan import Plan
 from ..plans.population import Population
 from .buckets.length import LengthBuckets
 from .grouping import Grouping, StreamPlace
+from .overlong import Overlong
 from .pooled import PooledRule, Pools
-from .queues import Queues, SortedPool
+from .queues import Queues, Sided, SortedPool
+from .rule import Rule, distinct
 from .waste import Waste
 
 # A band of lengths holds at least this many steps and batches, so that batch-mates change between epochs.
@@ -30,10 +34,13 @@ _BAND_WIDTH = 0.01
 _OUTLIER_GAP = 0.25
 # In blocks, lengths this close are planned as one, so that a block's tally is small.
 _GRAIN = 1 / 1024
+_SIZES_KEPT = 1 << 14
 
 
 class Rising:
     """Sorted lengths, held as a histogram."""
+
+    sides: Array | None = None  # the greatest height and width at each length
 
     def __init__(self, values: Array, counts: Array) -> None:
         self.values, self._ends = values, np.concatenate([[0], np.cumsum(counts)])
@@ -41,16 +48,44 @@ class Rising:
     def at(self, place: Any) -> Any:
         return self.values[self._ends.searchsorted(place, "right") - 1]
 
+    def greatest(self, start: int, stop: int) -> Shape:
+        """The greatest height, width and length from one place to another."""
+        first, last = self._ends.searchsorted([start, stop - 1], "right") - 1
+        height, width = (1, 1) if self.sides is None else self.sides[first : last + 1].max(0).tolist()
+        return Shape(height, width, self.values[last].item())
+
     def up_to(self, length: Any) -> int:
         """How many are no longer than this."""
         return int(self._ends[self.values.searchsorted(length, "right")])
 
 
+class Padding(NamedTuple):
+    """What the collate pads to, in tokens or frames; or with a `rate`, in samples of audio."""
+
+    least: int
+    multiple: int
+    rate: int | None = None
+
+    def of(self, length: float) -> float:
+        """The same kind of length, padded. One in another unit stays as it is."""
+        if isinstance(length, float) != bool(self.rate):
+            return length
+        count = int(length * self.rate + 1e-4) if self.rate else length
+        padded = self.least or count + -count % self.multiple
+        return max(length, padded / self.rate if self.rate else padded)
+
+
 @dataclass(frozen=True)
 class LengthRule(PooledRule):
-    """A pool is a band of neighbouring lengths, or with boundaries a bucket."""
+    """A pool is a band of neighbouring lengths, or with boundaries a bucket.
+
+    If `sided`, heights and widths count too: a batch has those of its tallest and widest samples.
+    """
 
     buckets: LengthBuckets
+    overlong: Overlong | None = None
+    padding: Padding | None = None
+    sided: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -59,16 +94,41 @@ class LengthRule(PooledRule):
         if not self.buckets.shapes and isinstance(self.capacity.batch_size, dict):
             raise ValueError("batch_size by shape needs LengthBuckets(boundaries); or pass budget")
 
+    def for_lengths(self, overlong: Overlong | None, padding: Padding | None, sided: bool) -> Rule:
+        budget = self.capacity.budget
+        if padding and not (padding.least or padding.rate or self.buckets.pad_multiple % padding.multiple):
+            padding = None  # the buckets pad as much
+        # Padding that alone is over the budget is in another unit, or else every sample will be told of.
+        if budget is None or (padding and not padding.rate and padding.least > budget):
+            padding = None
+        return replace(self, overlong=overlong, padding=padding, sided=sided and budget is not None)
+
+    @property
+    def cutting(self) -> Overlong | None:
+        return self.overlong if self.overlong and self.overlong.cuts else None
+
+    @property
+    def bounds_lengths(self) -> bool:
+        return self.capacity.budget is not None
+
+    def overfilling(self, lengths: Sequence[float], shape: Shape, rows: Sequence[int] | None) -> list[int]:
+        def over(length: float) -> bool:
+            cost = length > shape.length and self.capacity.cost_of(shape._replace(length=length))
+            return cost * len(lengths) > (self.capacity.budget or math.inf)
+
+        return [at for at, length in enumerate(lengths) if over(length)] if over(max(lengths)) else []
+
     def items(self, population: Population) -> Population:
-        if population.recipe.blocks == 1 or population.sizes is None or not len(population):
+        population = self.overlong.items(population) if self.overlong else population
+        if population.recipe.blocks == 1 or population.sizes is None or self._has_sides(population.sizes):
             return population
         heights, widths, lengths = population.sizes.columns()
         rows = population.rows(np.arange(len(population)))
-        strata = self.strata(population.member_sizes())
-        rows, strata = rows[strata >= 0], strata[strata >= 0]
+        labels = self._labels(population.member_sizes())
+        rows, labels = rows[labels >= 0], labels[labels >= 0]
         if not rows.size:
             return population
-        grain = (np.log(lengths[rows] / lengths[rows].min()) / _GRAIN).astype(np.int64) + strata
+        grain = (np.log(lengths[rows] / lengths[rows].min()) / _GRAIN).astype(np.int64) + labels
         longest = np.zeros(grain.max() + 1, lengths.dtype)
         np.maximum.at(longest, grain, lengths[rows])
         lengths = lengths.copy()
@@ -76,73 +136,143 @@ class LengthRule(PooledRule):
         return replace(population, sizes=Sizes(heights, widths, lengths), real_sizes=population.true_sizes)
 
     def strata(self, sizes: Sizes) -> Array:
-        lengths = sizes.columns()[2]
-        fitting = self._fitting(np.unique(lengths))
-        return np.where(lengths <= fitting, np.searchsorted(self.buckets.boundaries or [], lengths), -1)
+        sizes, pieces = self.cutting.strata(sizes) if self.cutting else (sizes, np.zeros(len(sizes), np.int64))
+        labels = self._labels(sizes)
+        strata = labels + pieces * (len(self.buckets.shapes) + 1)
+        if self._has_sides(sizes):
+            strata = distinct(Sizes(sizes.height, sizes.width, strata))[1]
+        return np.where(labels < 0, -1, strata)
 
     def sort(self, sizes: Sizes, world_size: int, rng: np.random.Generator, planner: int) -> Pools:
-        lengths = sizes.columns()[2]
-        pools, order = Pools(np.full(len(lengths), -1, np.int32), [], [], {}), np.argsort(lengths, kind="stable")
+        heights, widths, lengths = sizes.columns()
+        pools, fits = Pools(np.full(len(lengths), -1, np.int32), [], [], {}), self._fits(sizes)
+        pools.refused = {row: self._problem(sizes[row]) for row in np.flatnonzero(~fits).tolist()}
+        order = np.argsort(lengths, kind="stable")
+        order = order[fits[order]] if pools.refused else order
         ordered = lengths[order]
-        firsts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
+        firsts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(order)])
         rising = Rising(ordered[firsts], np.diff(firsts, append=len(ordered)))
-        fitting = rising.up_to(self._fitting(rising.values))
-        for row in order[fitting:].tolist():
-            pools.refused[row] = self.capacity.over_budget(self.buckets.padded(lengths[row].item()))
-        for start, stop, size in self._bands(rising, fitting, world_size):
+        if len(order) and self._has_sides(sizes):
+            rising.sides = np.stack([np.maximum.reduceat(side[order], firsts) for side in (heights, widths)], axis=1)
+        for start, stop, size in self._bands(rising, len(order), world_size):
             pools.labels[order[start:stop]] = len(pools.shapes)
-            pools.shapes.append(self.buckets.padded(ordered[stop - 1].item()))
+            pools.shapes.append(self._shape(rising.greatest(start, stop)))
             pools.batch_sizes.append(size)
         return pools
 
     def plan(self, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse) -> Plan:
-        return replace(super().plan(population, world_size, epoch, first_step, refuse), shape_for=self.buckets.padded)
+        rule = replace(self, sided=False) if population.recipe.planner == 1 else self
+        return replace(PooledRule.plan(rule, population, world_size, epoch, first_step, refuse), shape_for=rule._shape)
 
     def room_for(self, size: Shape) -> tuple[Shape, int]:
-        return self.buckets.padded(size.length), self._count(size.length)
+        return self._shape(size), self._count(size)
 
     def tally(self, population: Population) -> Tally:
-        values, counts = np.unique(population.member_sizes().columns()[2], return_counts=True)
-        fits = values <= self._fitting(values)
+        sizes = population.member_sizes()
+        if self._has_sides(sizes):
+            return super().tally(population)
+        values, counts = np.unique(sizes.columns()[2], return_counts=True)
+        fits = self._fits(Sizes(length=values))
         return {"length": values[fits], "counts": counts[fits]}
 
     def tally_key(self) -> Any:
         key, cost = super().tally_key(), self.capacity.cost
         # These decide which samples fit.
-        return key and [*key, self.capacity.budget, getattr(cost, "__qualname__", None) or repr(cost)]
+        limits = [self.capacity.budget, self.overlong and self.overlong.most, self.padding]
+        return key and [*key, *limits, getattr(cost, "__qualname__", None) or repr(cost)]
 
     def steps(self, tally: Tally, world_size: int) -> int:
+        if "height" in tally:
+            return super().steps(tally, world_size)
         bands = list(self._bands(Rising(tally["length"], tally["counts"]), int(tally["counts"].sum()), world_size))
         counts = np.array([stop - start for start, stop, _ in bands], np.int64)
         return self.steps_of(counts, [size for *_, size in bands], world_size)
 
     def grouping(self, place: StreamPlace) -> Grouping:
+        @functools.lru_cache(_SIZES_KEPT, typed=True)
+        def queue_for(*size: Any) -> tuple[Shape, Shape, int]:
+            shape, count = self.room_for(Shape(*size))
+            if not count:
+                raise Problem(self._problem(Shape(*size)))
+            return Shape(length=self.buckets.label(size[2])), shape, count
+
+        grouping: Grouping
         if self.buckets.boundaries is None:
-            return SortedPool(self.capacity, place.most_bytes, self.buckets.padded, place.rng)
-        return Queues(
-            self.capacity,
-            place.most_bytes,
-            lambda size: (Shape(length=self.buckets.label(size.length)), *self.room_for(size)),
+            grouping = SortedPool(self.capacity, place.most_bytes, lambda size: queue_for(*size), place.rng)
+        else:
+            grouping = Queues(self.capacity, place.most_bytes, lambda size: queue_for(*size))
+        return Sided(grouping, self.room_for) if self.sided else grouping
+
+    def settings(self) -> dict[str, Any]:
+        settings = super().settings()
+        if self.overlong:
+            settings.update(kind=settings["kind"] + self.overlong.kind, max_length=self.overlong.most)
+        return settings | ({"padding": list(self.padding)} if self.padding else {})
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Rule:
+        most, padding = settings.get("max_length"), settings.get("padding")
+        overlong = most and Overlong(most, self.overlong.choice if self.overlong else "error", "max_length")
+        return PooledRule.with_settings(
+            replace(self, overlong=overlong, padding=padding and Padding(*padding)), settings
         )
 
+    def cost_of(self, shape: Shape) -> float:
+        return self.capacity.cost_of(self._costed(shape))
+
     def waste(self, plan: Plan) -> Waste:
-        longest = np.stack([plan.share(rank).lengths for rank in range(plan.world_size)], axis=1)  # steps × ranks
-        values, which = np.unique(longest, return_inverse=True)
-        costs = np.array([self.cost_of(self.buckets.padded(length)) for length in values.tolist()])
+        shares = [plan.share(rank) for rank in range(plan.world_size)]
+        shapes = np.stack([np.column_stack([share.sides, share.lengths]) for share in shares], axis=1)
+        values, which = np.unique(shapes.reshape(-1, 3), axis=0, return_inverse=True)
+        unit = type(shares[0].lengths[0].item())
+        costed = [
+            self._costed(Shape(int(height), int(width), unit(length))) for height, width, length in values.tolist()
+        ]
+        each = np.array([(self.capacity.cost_of(shape), shape.length) for shape in costed])
+        costs, lengths = (column[which].reshape(shapes.shape[:2]) * plan.totals() for column in each.T)
         assert plan.population.true_sizes is not None
         real = plan.population.true_sizes.columns()[2][plan.samples].sum()
-        padded = 1 - real / (longest * plan.totals()).sum()
-        return Waste(costs[which.reshape(longest.shape)] * plan.totals(), padded=float(padded))
+        return Waste(costs, padded=float(1 - real / lengths.sum()))
 
-    def _count(self, length: float) -> int:
-        return self.buckets.count(length, self.capacity)
+    def _shape(self, size: Shape) -> Shape:
+        """Of a batch, from the greatest of its sizes."""
+        padded = self.buckets.padded(size.length)
+        return Shape(int(size.height), int(size.width), padded.length) if self.sided else padded
 
-    def _fitting(self, rising: Array) -> float:
-        """The longest of some rising lengths that fits in a batch; 0 if none does."""
-        if len(rising) and self._count(rising[-1].item()):
-            return rising[-1].item()  # type: ignore[no-any-return]
-        over = bisect.bisect_left(range(len(rising)), True, key=lambda at: not self._count(rising[at].item()))
-        return rising[over - 1].item() if over else 0
+    def _costed(self, size: Shape) -> Shape:
+        """The same, with the collate's padding."""
+        shape = self._shape(size)
+        return shape._replace(length=max(shape.length, self.padding.of(size.length))) if self.padding else shape
+
+    def _count(self, size: Shape) -> int:
+        if self.overlong and size.length > self.overlong.most:
+            return 0
+        costed = [self._costed(size)] if self.padding or self.sided else []
+        return self.buckets.count(size.length, self.capacity, *costed)
+
+    def _problem(self, size: Shape) -> str:
+        if self.overlong and size.length > self.overlong.most:
+            return self.overlong.problem(size.length)
+        return self.capacity.over_budget(self._costed(size))
+
+    def _has_sides(self, sizes: Sizes) -> bool:
+        return self.sided and any((side != 1).any() for side in sizes.columns()[:2])
+
+    def _labels(self, sizes: Sizes) -> Array:
+        """Each size's bucket, or -1 if it fits no batch."""
+        return np.where(self._fits(sizes), np.searchsorted(self.buckets.boundaries or [], sizes.columns()[2]), -1)
+
+    def _fits(self, sizes: Sizes) -> Array:
+        """Whether each size fits a batch by itself."""
+        if not len(sizes) or self._count(Shape(*(column.max().item() for column in sizes.columns()))):
+            return np.ones(len(sizes), bool)
+        if self._has_sides(sizes):
+            firsts, which = distinct(sizes)
+            result: Array = np.array([self._count(sizes[first]) > 0 for first in firsts.tolist()])[which]
+            return result
+        lengths = sizes.columns()[2]
+        rising = np.unique(lengths)
+        over = bisect.bisect_left(rising, True, key=lambda length: not self._count(Shape(length=length.item())))
+        return np.ones(len(sizes), bool) if over == len(rising) else np.less(lengths, rising[over])
 
     def _bands(self, rising: Rising, stop: int, world_size: int) -> Iterator[tuple[int, int, int]]:
         """Cuts the `stop` shortest into pools, from the longest down: each one's start, stop and batch size.
@@ -152,14 +282,16 @@ class LengthRule(PooledRule):
         edges = self.buckets.boundaries
         least = self._least_band_steps(rising, stop, world_size) if stop and edges is None else 0
         while stop:
-            longest = rising.at(stop - 1)
-            size = self._count(longest.item())
-            if edges is None:
-                start = stop - self._band(rising, stop, size, least, world_size)
-            else:
-                label = self.buckets.label(longest.item())
-                start = rising.up_to(edges[label - 1]) if label else 0
-            yield start, stop, size
+            start, size = stop - 1, math.inf
+            # Wider samples lower the batch size, which moves the band's start. Each sample fits by itself.
+            while (fewer := max(1, self._count(rising.greatest(start, stop)))) < size:
+                size = fewer
+                if edges is None:
+                    start = stop - self._band(rising, stop, size, least, world_size)
+                else:
+                    label = self.buckets.label(rising.at(stop - 1).item())
+                    start = rising.up_to(edges[label - 1]) if label else 0
+            yield start, stop, int(size)
             stop = start
 
     def _band(self, rising: Rising, left: int, size: int, least: int, world_size: int) -> int:
@@ -178,8 +310,8 @@ class LengthRule(PooledRule):
 
     def _least_band_steps(self, rising: Rising, count: int, world_size: int) -> int:
         """The usual least band, or a smaller one when that would leave a small dataset under eight bands."""
-        spread = rising.at(np.arange(0, count, math.ceil(count / 256))).tolist()
-        per_sample = np.mean([1 / max(1, self._count(length)) for length in spread])
+        spread = range(0, count, math.ceil(count / 256))
+        per_sample = np.mean([1 / max(1, self._count(rising.greatest(at, at + 1))) for at in spread])
         steps = int(count * per_sample / world_size)
         usual = max(_BAND_STEPS, math.ceil(_BAND_BATCHES / world_size))
         return max(min(usual, steps // 8), math.ceil(2 / world_size))

@@ -19,11 +19,11 @@ from ..core.shape import Array, Shape, Sizes, describe
 from ..core.step import Step
 from ..plans.course import Refuse
 from ..plans.layout import bucket_layout, layout_steps
-from ..plans.plan import NothingLeftError, Plan
+from ..plans.plan import Plan, none_fits
 from ..plans.population import PLANNER, Population
 from .buckets.assign import Buckets, measures
 from .buckets.saved import Saveable
-from .rule import REMAINDERS, Rule
+from .rule import NO_SIZE, REMAINDERS, Rule
 
 _REPEAT_WARNING = 0.05
 
@@ -68,7 +68,7 @@ class PooledRule(Rule):
             pools.labels[rows], pools.shapes, pools.batch_sizes = found.labels, found.shapes, found.batch_sizes
             pools.refused = {int(rows[row]): reason for row, reason in found.refused.items()}
         for row in np.flatnonzero(~valid).tolist():
-            pools.refused[row] = "has a size that is not a number above zero; remove it"
+            pools.refused[row] = NO_SIZE
         return pools
 
     def plan(self, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse) -> Plan:
@@ -82,9 +82,7 @@ class PooledRule(Rule):
                 break
         counts = pools.counts()
         if not counts.any():
-            raise NothingLeftError(
-                f"none of the {len(population)} samples fits a batch; the handler was told why for each"
-            )
+            raise none_fits(len(population))
         costs = [self.cost_of(shape) for shape in pools.shapes]
         layout = bucket_layout(
             counts, pools.batch_sizes, costs, world_size=world_size, sync=self.sync, remainder=self.remainder, rng=rng

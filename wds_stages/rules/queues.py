@@ -21,6 +21,9 @@ _WAIT_SAMPLES, _WAIT_BATCHES, _WAIT_BUFFERS = 10_000, 100, 16
 # Lengths are sorted within this many batches' worth of samples. More would save next to no padding.
 _SORTED_BATCHES = 200
 
+# Gives a size's bucket, its own shape, and the count of a full batch of those.
+QueueFor = Callable[[Shape], tuple[Shape, Shape, int]]
+
 
 class Waiting(NamedTuple):
     length: float
@@ -54,11 +57,9 @@ class Buffer(Grouping):
 
 
 class Queues(Buffer):
-    """One queue a bucket. `queue_for` gives a size's bucket, its own shape, and the count of a full batch of those."""
+    """One queue a bucket."""
 
-    def __init__(
-        self, capacity: Capacity, most_bytes: int, queue_for: Callable[[Shape], tuple[Shape, Shape, int]]
-    ) -> None:
+    def __init__(self, capacity: Capacity, most_bytes: int, queue_for: QueueFor) -> None:
         super().__init__(capacity, most_bytes)
         self._queue_for = queue_for
         self._queues: dict[Shape, list[Waiting]] = {}
@@ -114,18 +115,16 @@ class Queues(Buffer):
 class SortedPool(Buffer):
     """Lengths with no boundaries: the sample that has waited longest leaves with its nearest neighbours."""
 
-    def __init__(
-        self, capacity: Capacity, most_bytes: int, padded: Callable[[float], Shape], rng: np.random.Generator
-    ) -> None:
+    def __init__(self, capacity: Capacity, most_bytes: int, queue_for: QueueFor, rng: np.random.Generator) -> None:
         super().__init__(capacity, most_bytes)
-        self._padded, self.rng = padded, rng
+        self._queue_for, self.rng = queue_for, rng
         self._rising: list[Waiting] = []
         self._arrivals: deque[tuple[float, int]] = deque()
         self._batches = 0.0
 
     def add(self, item: Any, size: Shape, weight: int) -> None:
-        shape = self._padded(size.length)
-        waiting = self._admit(item, shape, self.capacity.count(shape), weight)
+        _, shape, count = self._queue_for(size)
+        waiting = self._admit(item, shape, count, weight)
         bisect.insort(self._rising, waiting)
         self._arrivals.append(waiting[:2])
         self._batches += 1 / waiting.capacity
@@ -162,3 +161,35 @@ class SortedPool(Buffer):
         del self._rising[start:stop]
         self._batches -= sum(1 / waiting.capacity for waiting in batch)
         return self._release(batch, Shape())
+
+
+class Sided(Grouping):
+    """Cuts each batch of a grouping by length wherever its tallest, widest and longest together would cost too much."""
+
+    def __init__(self, inner: Grouping, room_for: Callable[[Shape], tuple[Shape, int]]) -> None:
+        self._inner, self._room_for = inner, room_for
+
+    def add(self, item: Any, size: Shape, weight: int) -> None:
+        self._inner.add((item, size), size, weight)
+
+    def due(self) -> Iterator[Ready]:
+        return (part for ready in self._inner.due() for part in self._parts(ready))
+
+    def flush(self) -> Iterator[Ready]:
+        return (part for ready in self._inner.flush() for part in self._parts(ready))
+
+    def _parts(self, ready: Ready) -> Iterator[Ready]:
+        items, sizes = zip(*ready.items)
+        if all(size.hw == (1, 1) for size in sizes):
+            yield ready._replace(items=list(items))
+            return
+        start, greatest = 0, sizes[0]
+        for at, size in enumerate(sizes):
+            joined = Shape._make(map(max, greatest, size))
+            if self._room_for(joined)[1] <= at - start:
+                yield Ready(list(items[start:at]), self._room_for(greatest)[0], at - start)
+                start, joined = at, size
+            greatest = joined
+        shape, count = self._room_for(greatest)
+        short = len(items) < ready.capacity
+        yield Ready(list(items[start:]), shape, count if short else len(items) - start, ready.unseen)

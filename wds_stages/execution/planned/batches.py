@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,10 @@ import numpy as np
 from ...catalog.source import Pipe, Source
 from ...core.errors import ShardError
 from ...core.problem import NOT_THE_SAMPLE, explain
-from ...core.shape import Shape
+from ...core.shape import Array, Shape
 from ...plans.order import ranges
 from ...rules.rule import Rule
-from ..finish import Finisher, Item
+from ..finish import Finisher, Frame, Item
 from .samples import piped
 from .share_reader import ShareReader
 
@@ -38,62 +38,78 @@ class PlannedBatches:
         share, began = reader.share, time.perf_counter()
         _, real, shape = share.batch(row)
         # Repeats copy the samples at the front, which are transformed once.
-        places = np.arange(share.bounds[row], share.bounds[row] + max(1, int(real.sum())))
-        samples, shards, positions = reader.read(row, places)
+        count, start = int(np.count_nonzero(real)), int(share.bounds[row])
+        front = slice(start, start + max(1, count))
+        samples, shards, positions = reader.read(row, np.arange(front.start, front.stop))
         self._finisher.counts.reading += time.perf_counter() - began
-        origins = list(map(self._origin, share.shuffles[places].tolist(), shards, positions))
+        marks = {name: values[front].tolist() for name, values in share.marks.items()}
+        origins = self._origins(share.shuffles[front].tolist(), shards, positions)
         for name in _USES:
-            if name in share.marks:
-                origins = [(name, use, *origin) for origin, use in zip(origins, share.marks[name][places].tolist())]
-        items = self._items(share.indices[places], samples, origins, shape, report=bool(real[0]))
+            if name in marks:
+                origins = [(name, use, *origin) for origin, use in zip(origins, marks[name])]
+        frame = Frame(shape, len(real), self._rule.labels(step, share.lr_scales[row]))
+        if "row" in marks:
+            shapes = list(map(Shape, *(marks.get(axis) or [1] * len(samples) for axis in Shape._fields)))
+            frame = frame._replace(rows=share.marks["row"][share.rows(row)].tolist(), shapes=shapes)
+        cuts = zip(marks["whole"], marks.get("piece") or itertools.repeat(0)) if "whole" in marks else None
+        items = self._items(share.indices[front], samples, origins, cuts, frame, report=count > 0)
         if not any(items):
-            item, shape, total = self._stand_in(reader, row, shape, len(real))
-            items, real = [item], np.zeros(total, bool)
-        items = list(itertools.islice(itertools.cycle(items), len(real)))
-        return self._finisher.batch(items, real.tolist(), shape, self._rule.labels(step, share.lr_scales[row]))
+            count, (items, frame) = 0, self._stand_in(reader, row, frame)
+        return self._finisher.batch(items, count, frame)
 
-    def _origin(self, shuffle: int, shard: int, position: int) -> tuple[int | str, ...]:
-        """It does not depend on where a shard lies or is listed, but a shard listed twice is two."""
-        origin = (shuffle, self._contents[shard], position)
-        return ("twin", self._twins[shard], *origin) if shard in self._twins else origin
+    def _origins(self, shuffles: list[int], shards: list[int], positions: list[int]) -> list[tuple[int | str, ...]]:
+        """They do not depend on where a shard lies or is listed, but a shard listed twice is two."""
+        origins, twins = zip(shuffles, map(self._contents.__getitem__, shards), positions), self._twins
+        if not twins:
+            return list(origins)
+        return [("twin", twins[shard], *origin) if shard in twins else origin for shard, origin in zip(shards, origins)]
 
     def _items(
-        self, numbers: Any, samples: list[Any], origins: Sequence[Any], shape: Shape, *, report: bool
+        self,
+        numbers: Array,
+        samples: list[Any],
+        origins: Sequence[Any],
+        cuts: Iterable[tuple[float, int]] | None,
+        frame: Frame,
+        *,
+        report: bool,
     ) -> list[Item | None]:
+        """The samples as they go to the collate, with None for each that failed."""
         self._source.complete(numbers, samples)
-        columns = self._source.notes(numbers)
-        notes: list[Any] = [dict(zip(columns, values)) for values in zip(*columns.values())]
-        notes = notes or [None] * len(samples)
-        return [self._item(*each, shape, report) for each in zip(numbers.tolist(), samples, origins, notes)]
+        columns, nothing = self._source.notes(numbers), itertools.repeat(None)
+        notes = (dict(zip(columns, values)) for values in zip(*columns.values())) if columns else nothing
+        items = [
+            Item(sample, sample["__key__"], sample["__url__"], origin, note, cut)
+            if not isinstance(sample, Exception)
+            else self._lost(sample, report)
+            for sample, origin, note, cut in zip(samples, origins, notes, cuts or nothing)
+        ]
+        items = self._finisher.verified(items, frame, report=report)
+        if columns or self._before:
+            items = [item and self._piped(number, item, report) for number, item in zip(numbers.tolist(), items)]
+        return self._finisher.prepared(items, frame, report=report)
 
-    def _item(
-        self, number: int, sample: Any, origin: Any, notes: Mapping[str, Any] | None, shape: Shape, report: bool
-    ) -> Item | None:
-        if isinstance(sample, Exception):
-            if report:
-                self._finisher.skip(sample)
-            return None
-        item = Item(sample, sample["__key__"], sample["__url__"], origin, notes)
-        if not self._finisher.fits(item, shape, report=report):
-            return None
-        if pipes := [*self._source.pipes(number), *self._before] if notes else self._before:
-            try:
-                kept = piped(sample, pipes)
-            except NOT_THE_SAMPLE:
-                raise
-            except Exception as error:
-                if report:  # webdataset's DecodingError says nothing itself
-                    cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-                    self._finisher.fail(item, explain(cause, "failed in a step before the stage"), error)
-                return None
-            if not kept:
-                self._finisher.counts.skipped += report
-                return None
-            item = Item(kept[0], *item[1:])
-        return self._finisher.prepare(item, shape, report=report)
+    def _lost(self, error: Exception, report: bool) -> Item | None:
+        if report:
+            self._finisher.skip(error)
+        return None
 
-    def _stand_in(self, source: ShareReader, row: int, shape: Shape, total: int) -> tuple[Item, Shape, int]:
-        """A sample to repeat when a whole batch fails, with the shape and size of the batch that it makes.
+    def _piped(self, number: int, item: Item, report: bool) -> Item | None:
+        try:
+            kept = piped(item.sample, [*self._source.pipes(number), *self._before] if item.notes else self._before)
+        except NOT_THE_SAMPLE:
+            raise
+        except Exception as error:
+            if report:  # webdataset's DecodingError says nothing itself
+                cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+                self._finisher.fail(item, explain(cause, "failed in a step before the stage"), error)
+            return None
+        if not kept:
+            self._finisher.counts.skipped += report
+        return item.became(kept[0]) if kept else None
+
+    def _stand_in(self, source: ShareReader, row: int, frame: Frame) -> tuple[list[Item | None], Frame]:
+        """A sample to repeat when a whole batch fails, with the frame of the batch that it makes.
 
         It is one of the batch's bucket, else of the nearest that works.
         """
@@ -116,12 +132,25 @@ class PlannedBatches:
             self._source.complete(numbers, stored)
             if isinstance(stored[0], ShardError):
                 continue
-            measure, origin = self._finisher.measure, self._origin(shuffle, shard, position)
-            own_shape, most = (measure and self._rule.room_for(measure(stored[0]))) or (shape, total)
-            if item := self._items(numbers, stored, [origin], own_shape, report=False)[0]:
-                return item, own_shape, min(total, most)
+            own, cuts = self._frame_for(stored[0], frame)
+            items = self._items(numbers, stored, self._origins([shuffle], [shard], [position]), cuts, own, report=False)
+            if items[0]:
+                return items, own
         self._finisher.failures.finish()
         raise ValueError(
             f"sample {reader.name(int(share.indices[share.bounds[row]]))} and all its batch failed, and so did "
             "every sample tried in their place; check the data and the transform"
         )
+
+    def _frame_for(self, sample: Any, frame: Frame) -> tuple[Frame, list[tuple[float, int]] | None]:
+        """For a batch of repeats of this sample, or of its first piece."""
+        if self._finisher.measure is None:
+            return frame, None
+        size, cuts = self._finisher.measure(sample), None
+        if cutting := self._rule.cutting:
+            size, cuts = size._replace(length=cutting.lengths(size.length)[0]), [(size.length, 0)]
+        shape, most = self._rule.room_for(size) or (frame.shape, frame.total)
+        if own := self._rule.own_shape(size):
+            rows = range(max(frame.rows or [0]) + 1)
+            return Frame(shape, len(rows), frame.labels, rows, [own]), cuts
+        return Frame(shape, min(frame.total, most), frame.labels), cuts

@@ -33,7 +33,7 @@ from .batches import PlannedBatches
 from .census import Census, Settings
 from .choosing import Choosing
 from .epochs import Epochs
-from .pipes import for_stored_fields, keeps_count, require_kept_count, step_name
+from .pipes import for_stored_fields, keeps_count, maps_values, require_kept_count, step_name
 from .resumable import Resumable
 from .samples import PlannedSamples, SourceStop
 from .shares import Prepared, Shares
@@ -101,6 +101,7 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         first = isinstance(step, Stage) and self.batching is None
         if first:
             require_kept_count(self.pipeline[1:], "between IndexedShards and the stage")
+            step = step.after_maps() if any(map(maps_values, self.pipeline[1:])) else step
         super().append(for_stored_fields(step))
         if first:
             self._replan()

@@ -44,6 +44,13 @@ def for_stored_fields(step: Any) -> Any:
     return step
 
 
+def maps_values(step: Any) -> bool:
+    """Whether a step runs a function of the user's on the samples. `.decode()` is a map too."""
+    if getattr(step, "f", None) is filters.map.f:
+        return not isinstance(step.args[0] if step.args else None, autodecode.Decoder)
+    return getattr(step, "f", None) is filters.map_dict.f
+
+
 def require_kept_count(steps: Iterable[Any], place: str) -> None:
     for step in steps:
         if not keeps_count(step):

@@ -20,7 +20,7 @@ from ...media.fields import key_and_url
 from ...media.measure import Measure
 from ...rules.grouping import Ready, StreamPlace
 from ...rules.rule import Rule
-from ..finish import Finisher, HandlerStop, Item
+from ..finish import Finisher, Frame, HandlerStop, Item
 from ..run import Counts, Run
 from .weigh import weigh
 
@@ -59,10 +59,11 @@ class StreamedPass:
         finisher, grouping, run, arrived = self._finisher, self._grouping, self._run, self._run.arrived
         # Measuring keeps its own record of failures, so that its successes do not hide a transform that always fails.
         measurer, measure = replace(finisher, failures=Failures(finisher.failures.handler)), finisher.measure
+        add = self._add_pieces if self._rule.cutting else grouping.add
         with contextlib.suppress(HandlerStop):
             for item in _items(samples, run):
                 try:
-                    grouping.add(item, *_measured(item, measure))
+                    add(item, *_measured(item, measure))
                 except Problem as problem:
                     measurer.fail(item, problem.text, problem.__cause__ or problem)
                     continue
@@ -83,14 +84,22 @@ class StreamedPass:
         finisher.failures.finish()
         _log.info("a pass ended in worker %d: %s", worker_place()[0], finisher.counts.stats())
 
+    def _add_pieces(self, item: Item, size: Shape, weight: int) -> None:
+        assert self._rule.cutting is not None
+        lengths = self._rule.cutting.lengths(size.length)
+        for piece, length in enumerate(lengths):
+            use = (item.again(piece) if piece else item)._replace(cut=(size.length, piece))
+            self._grouping.add(use, size._replace(length=length), weight // len(lengths))
+
     def _emit(self, ready: Ready) -> Iterator[Any]:
-        finisher, shape, self._made = self._finisher, ready.shape, True
-        items = [finisher.prepare(item, shape) if finisher.fits(item, shape) else None for item in ready.items]
+        finisher, count, self._made = self._finisher, len(ready.items), True
         # A short batch that must leave early is filled under "drop" too: all batches stay full, and none is lost.
-        items += [None] * (0 if self._rule.remainder == "partial" else ready.capacity - len(items))
+        total = count if self._rule.remainder == "partial" else max(count, ready.capacity)
+        frame = Frame(ready.shape, total, ready.labels or {}, ready.rows, ready.shapes)
+        items = finisher.prepared(finisher.verified(ready.items, frame), frame)
         if any(items):
             self._grouping.emitted()
-            yield finisher.batch(items, [True] * len(items), shape, ready.labels or {})
+            yield finisher.batch(items, count, frame)
 
     def _flush(self, measuring: Failures) -> Iterator[Any]:
         dropped = []

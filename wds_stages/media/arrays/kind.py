@@ -37,7 +37,7 @@ class Arrays(Kind):
         if wanted.axes and isinstance(value, _ARRAYS) and (size := size_along(wanted.axes, value.shape)):
             return size
         if wanted.measures != "picture" and wanted.axes is None and isinstance(value, _ARRAYS) and value.ndim:
-            return Shape(1, 1, value.shape[0])
+            return Shape(1, 1, length_along(value.shape, wanted.axis))
         if isinstance(value, (bytes, Span)) and self.magic.match(value[:16]) and shape_of(value) is None:
             value = json.loads(value[:])
         if wanted.axes is not None:
@@ -50,7 +50,7 @@ class Arrays(Kind):
             if wanted.measures == "picture":
                 return picture_size(value)
             if shape:
-                return Shape(length=shape[0])
+                return Shape(length=length_along(shape, wanted.axis))
         elif wanted.measures != "picture":
             if isinstance(value, (list, tuple, str)):
                 return Shape(length=len(value))
@@ -60,6 +60,10 @@ class Arrays(Kind):
 
     def decode(self, data: bytes) -> Any:
         return npy_tensor(data) if is_npy(data) else json.loads(data)
+
+
+def length_along(shape: tuple[int, ...], axis: int | None) -> int:
+    return shape[axis if axis and -len(shape) <= axis < len(shape) else 0]
 
 
 def arrays_in(name: Any, value: Any, depth: int = 0) -> Iterator[tuple[Any, Any]]:

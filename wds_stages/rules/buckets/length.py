@@ -47,11 +47,11 @@ class LengthBuckets(Saveable):
         """The number of the bucket that this length falls in."""
         return bisect.bisect_left(self.boundaries or [], length)
 
-    def count(self, length: float, capacity: Capacity) -> int:
-        """The samples in a full batch whose longest has this length."""
+    def count(self, length: float, capacity: Capacity, costed: Shape | None = None) -> int:
+        """The samples in a full batch whose longest has this length, and which costs by `costed` if that is given."""
         # A `batch_size` mapping goes by edges, and the last, open bucket takes the last edge's entry.
         edge = self.shapes[min(self.label(length), len(self.shapes) - 1)] if self.shapes else None
-        return capacity.count(self.padded(length), edge)
+        return capacity.count(costed or self.padded(length), edge)
 
     def assign(self, size: Shape, rng: np.random.Generator | None = None) -> Shape:
         """The upper edge of this sample's bucket; with no edge above it, its own padded length."""

@@ -1,0 +1,37 @@
+"""`.npy` tokens with Dolly's lengths to tensors, against the first release with length buckets (CPU time)."""
+
+import numpy as np
+
+import wds_stages as ws
+
+from . import inputs
+from .measure import drain, show
+from .regressions import own_copy
+from .released import both_versions
+
+CAPACITY, ROWS = 2048, 8
+
+
+def shards(data, folder):
+    rng, lengths = np.random.default_rng(0), np.minimum(inputs.table(data, "text_dolly").length, CAPACITY)
+    return inputs.write(folder, ({"npy": rng.integers(50_000, size=int(n), dtype=np.int32)} for n in lengths), 2000)
+
+
+def epoch(urls, planned, packed):
+    """Each round opens the shards afresh, so that loading the indexes and planning are counted."""
+    if packed:
+        stage = ws.pack_batched(CAPACITY, rows=ROWS, collate=ws.pack_collate("npy"))
+    else:
+        stage = ws.bucket_batched(ws.LengthBuckets(), budget=CAPACITY * ROWS, collate=ws.dict_collate_and_pad("npy"))
+    return lambda: drain((ws.IndexedShards(urls) if planned else inputs.our_samples(urls)).compose(stage))
+
+
+def run(data, scratch):
+    urls = shards(data, scratch / "tokens")
+    copy, count = own_copy(urls), len(inputs.table(data, "text_dolly"))
+    with both_versions() as race:
+        for planned, least in ((True, 7), (False, 2.5)):
+            for packed in (False, True):
+                now, before = race(epoch, urls, planned, packed, released_arguments=(copy, planned, False), rounds=3)
+                name = f"{'planned' if planned else 'streamed'}, {'packed' if packed else 'padded'}"
+                show(name, before / now, ".1f", least=least, note=f"{count / now:,.0f} samples a second")

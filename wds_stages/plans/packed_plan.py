@@ -1,0 +1,49 @@
+"""The plan of a block whose batches are rows of packed samples."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..core.shape import Array, Shape, Sizes
+from .order import ranges
+from .plan import Plan
+from .share import Share
+
+
+@dataclass(kw_only=True)
+class PackedPlan(Plan):
+    """A batch's samples lie in the order of its rows. Its share marks each one's "row", and its shape by axis."""
+
+    row_counts: Array  # steps × ranks × rows: the samples in each row. Rows with none come last
+    own_shapes: Sizes  # of each row of the population, as it is packed
+    costs: Array  # steps × ranks
+
+    def totals(self, which: Any = ...) -> Array:
+        result: Array = self._filled(which).sum(-1)
+        return result
+
+    def share(self, rank: int, start: int = 0) -> Share:
+        share, counts = super().share(rank, start), self._filled(np.s_[start:, rank])  # steps × rows
+        rows = np.tile(np.arange(counts.shape[1], dtype=np.int32), len(counts)).repeat(counts.ravel())
+        return replace(share, marks={**share.marks, "row": rows})
+
+    def _marks(self, rows: Array) -> dict[str, Array]:
+        shapes = self.own_shapes.take(rows)
+        return super()._marks(rows) | {
+            axis: own for axis in Shape._fields if (own := getattr(shapes, axis)) is not None
+        }
+
+    def row_lengths(self, step: int, rank: int) -> list[list[float]]:
+        """The lengths of the real samples in each row of one batch."""
+        counts = self.row_counts[step, rank]
+        rows = self.samples[ranges(self.starts[step, rank][None], counts.sum()[None])]
+        return [row.tolist() for row in np.split(self.own_shapes.columns()[2][rows], np.cumsum(counts)) if len(row)]
+
+    def _filled(self, which: Any) -> Array:
+        """The counts, with one repeat in each row that is lacking but must be there."""
+        rows = self.row_counts.shape[2]
+        result: Array = np.maximum(self.row_counts[which], np.arange(rows) < (rows if self.pad else 1))
+        return result
