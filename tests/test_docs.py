@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import inspect
+import json
 import pkgutil
 import re
 import shlex
@@ -28,15 +29,21 @@ def blocks(page, language):
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """What the pages speak of: the folder photos, and the shards in shards, speech and clips."""
+    """What the pages speak of: the folders photos and kohya, and the shards in shards, speech and clips."""
     data = tmp_path_factory.mktemp("manual")
     for number, (label, image) in enumerate(drawings(240)):
         (data / "photos" / label).mkdir(parents=True, exist_ok=True)
         image.save(data / "photos" / label / f"{number}.jpg")
     ws.write_shards(data / "photos", data / "shards/train-%06d.tar")
+    for name, label in zip(("10_dog", "1_person"), sorted((data / "photos").iterdir())):
+        (data / "kohya" / name).mkdir(parents=True)
+        for photo in sorted(label.iterdir())[:3]:
+            shutil.copy(photo, data / "kohya" / name)
     for name, suffix, make in (("speech", "wav", sound), ("clips", "mp4", clip)):
         (files := tmp_path_factory.mktemp(name)).joinpath(f"a.{suffix}").write_bytes(make(12))
         (files / f"b.{suffix}").write_bytes(make(20))
+        for key, lang in zip("ab", ("en", "fr")):
+            (files / f"{key}.json").write_text(json.dumps({"lang": lang}))
         ws.write_shards(files, data / name / "%d.tar")
     return data
 

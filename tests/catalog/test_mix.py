@@ -97,6 +97,16 @@ def test_parts_are_even_through_the_epoch_and_copies_lie_apart_with_their_own_dr
     assert len({draw for batch in batches for draw in batch["draw"].tolist()}) == len(seen)
 
 
+@pytest.mark.parametrize("by", ["samples", "length"])
+def test_parts_that_fill_different_buckets_are_even_in_each_tenth(urls, by):
+    weights = {"a": 0.5, "b": 0.5}
+    ranks = [mixed(urls, "ab", weights=weights, by=by, rank=rank, world_size=2) for rank in range(2)]
+    steps = list(zip(*(rank.compose(lengths(250, batch_size=8)) for rank in ranks)))
+    for tenth in np.array_split(np.arange(len(steps)), 10):
+        batches = [batch for step in tenth for batch in steps[step]]
+        assert shares(real(batches), by) == pytest.approx(weights, abs=0.03)
+
+
 def test_temperature_and_total(urls):
     def counts(**options):
         return Counter(sample["__source__"] for sample in mixed(urls, **options))

@@ -30,6 +30,11 @@ class PackedPlan(Plan):
         rows = np.tile(np.arange(counts.shape[1], dtype=np.int32), len(counts)).repeat(counts.ravel())
         return replace(share, marks={**share.marks, "row": rows})
 
+    def reordered(self, order: Array) -> Plan:
+        taken, plan = (order, np.arange(self.world_size)), super().reordered(order)
+        assert isinstance(plan, PackedPlan)
+        return replace(plan, row_counts=self.row_counts[taken], costs=self.costs[taken])
+
     def _marks(self, rows: Array) -> dict[str, Array]:
         shapes = self.own_shapes.take(rows)
         return super()._marks(rows) | {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -142,6 +142,12 @@ class Plan:
             marks=self._marks(rows),
             **columns,
         )
+
+    def reordered(self, order: Array) -> Plan:
+        """With each rank's batches in another order. `order` (steps × ranks) gives the step that each had."""
+        taken = order, np.arange(self.world_size)
+        layout = Layout(self.layout.pool[taken], self.layout.count[taken])
+        return replace(self, starts=self.starts[taken], layout=layout, form=self.form[taken])
 
     def seen(self, steps: int) -> Array:
         """The rows that the first `steps` steps take, over all ranks."""

@@ -46,6 +46,7 @@ class Population:
     numbers: Array | None = None  # each row's number in storage; None where that is the row
     real_sizes: Sizes | None = None  # where `sizes` only bound them
     parts: Array | None = None  # the shards in each part of a mix
+    by_length: bool = False  # the parts' shares count length, not samples
     marks: Mapping[str, Array] = field(default_factory=dict)  # values by row, which reach the last step
 
     def __len__(self) -> int:

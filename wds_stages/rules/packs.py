@@ -15,6 +15,7 @@ from ..core.shape import Array, Shape, Sizes
 from ..core.step import Step
 from ..plans.course import Refuse, Tally
 from ..plans.deal import homes
+from ..plans.evenness import evened
 from ..plans.layout import Layout
 from ..plans.packed_plan import PackedPlan
 from ..plans.packing import Histogram, classify
@@ -139,7 +140,7 @@ class PackRule(Rule):
         starts = (np.cumsum(counts).reshape(counts.shape) - counts).T % len(packed.samples)
         first = np.zeros(starts.shape, np.int32)
         assert population.true_sizes is not None
-        return PackedPlan(
+        plan = PackedPlan(
             population=population,
             samples=population.rows(order[packed.samples]),
             starts=starts,
@@ -153,6 +154,7 @@ class PackRule(Rule):
             own_shapes=shapes if population.true_sizes is sizes else self._own_shapes(population.true_sizes)[0],
             costs=packed.costs,
         )
+        return evened(plan)
 
     def _problem(self, one: Sizes) -> str:
         try:

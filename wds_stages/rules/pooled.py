@@ -18,6 +18,7 @@ from ..core.seeds import generator
 from ..core.shape import Array, Shape, Sizes, describe
 from ..core.step import Step
 from ..plans.course import Refuse
+from ..plans.evenness import evened
 from ..plans.layout import bucket_layout, layout_steps
 from ..plans.plan import Plan, none_fits
 from ..plans.population import PLANNER, Population
@@ -90,7 +91,7 @@ class PooledRule(Rule):
         forms = [Step(shape, size) for shape, size in zip(pools.shapes, pools.batch_sizes)]
         plan = Plan.fill(population, pools.labels, layout, forms, pad=self.remainder == "pad", epoch=epoch, rng=rng)
         self._warn_of_waste(plan, pools, counts)
-        return plan
+        return evened(plan, np.array(costs) if self.sync == "cost" else None)
 
     def steps_of(self, counts: Array, batch_sizes: list[int], world_size: int) -> int:
         return layout_steps(counts, batch_sizes, world_size=world_size, sync=self.sync, remainder=self.remainder)

@@ -105,7 +105,7 @@ class Mix(Source):
             problems |= {number + first: problem for number, problem in found.items() if passes}
             if 0 < passes < 1:
                 excess[leaf.name] = sum(map(len, rows)) - math.ceil(passes * len(own))
-        population = joined(populations) if populations else Population(0)
+        population = replace(joined(populations) if populations else Population(0), by_length=bool(self._unit))
         if sum(excess.values()) > max(1, _EXCESS * len(population)):
             warnings.warn(
                 f"the mix takes more than was asked of the part {max(excess, key=excess.__getitem__)!r}: every bucket "
@@ -168,9 +168,9 @@ class Mix(Source):
         asked, real, stored = (np.add.reduceat(each, starts) for each in (stored * known.passes, real, stored))
         return {
             part.name: {
-                "asked_share": float(a / asked.sum()),
+                "asked_share": round(float(a / asked.sum()), 8),
                 "real_share": float(r / real.sum()),
-                "passes": float(a / s),
+                "passes": round(float(a / s), 8),
             }
             for part, a, r, s in zip(self._parts, asked, real, stored)
         }
