@@ -1,8 +1,11 @@
 import bz2
 import gzip
 import io
+import itertools
 import lzma
 import tarfile
+import tempfile
+from unittest import mock
 
 import pytest
 import webdataset as wds
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 
 import wds_stages as ws
 from tests.helpers import Collect, read_streamed, tar_bytes
+from wds_stages.storage import skim
 from wds_stages.storage.tar import DamageError, walk
 
 FORMS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
@@ -44,6 +48,55 @@ def test_the_reader_agrees_with_tarfile(members, form, seeks):
         theirs = [(m.name, m.offset_data, m.size, None if seeks else tar.extractfile(m).read()) for m in tar]
     ours = walk(io.BytesIO(data), "s", file_size=len(data) if seeks else None)
     assert [(name, offset, size, body) for name, offset, size, _, body, _ in ours] == theirs
+
+
+ENTRIES = st.tuples(
+    st.sampled_from(["a.jpg", "d/é\udce9.x", "x" * 100, "d/" * 60 + "y.z", "d/"]),
+    st.sampled_from([0, 1, 512, 3000, 17_000]),
+    st.sampled_from([tarfile.REGTYPE] * 6 + [tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.AREGTYPE]),
+    st.sampled_from([5, 5.25]),
+)
+
+
+@given(st.lists(ENTRIES, max_size=9), st.sampled_from(FORMS), st.data())
+def test_skimming_finds_what_walking_finds_in_sound_and_damaged_tars(entries, form, data):
+    def outcome(members):
+        found = []
+        try:
+            for name, offset, size, mark, body, link in members:
+                assert body in (None, whole[offset : offset + size])
+                found.append((name, offset, size, mark, link))
+        except DamageError as error:
+            found.append((str(error), error.member))
+        return found
+
+    whole, heads = bytearray(), [0]
+    for name, size, kind, time in entries:
+        info = tarfile.TarInfo(name)
+        info.size, info.type, info.mtime = size * (kind in tarfile.REGULAR_TYPES), kind, time
+        heads += range(len(whole), len(whole) + len(head := info.tobuf(form)), 512)
+        whole += head + bytes([len(heads)]) * info.size + bytes(-info.size % 512)
+    whole += bytes(data.draw(st.sampled_from([0, 1024, 2048])))
+    if whole and data.draw(st.booleans()):
+        head, at = data.draw(st.sampled_from(heads)), data.draw(st.sampled_from([0, 2, 9, 124, 133, 135, 150, 345]))
+        whole[head + at] = data.draw(st.sampled_from(b"\0 -17/"))
+        if data.draw(st.booleans()):  # with a checksum to match
+            rest = whole[head : head + 148] + whole[head + 156 : head + 512]
+            whole[head + 148 : head + 156] = b"%06o\0 " % (sum(rest) + 256)
+    del whole[data.draw(st.just(len(whole)) | st.integers(0, len(whole))) :]
+    with tempfile.TemporaryFile() as file, mock.patch.object(skim, "_RUN", 3):
+        file.write(whole)
+        file.seek(0)
+        walked = outcome(walk(file, "s", file_size=len(whole)))
+        assert outcome(itertools.chain.from_iterable(skim.members_of(file, "s"))) == walked
+
+
+def test_skimming_takes_all_that_webdataset_writes(tmp_path, monkeypatch):
+    with wds.TarWriter(str(tmp_path / "s.tar")) as writer:
+        for row in range(20):
+            writer.write({"__key__": f"{row}", "bin": bytes(row * 1500)})
+    monkeypatch.setattr(skim, "walk", lambda *_, **__: ())
+    assert len(ws.IndexedShards(tmp_path / "s.tar")) == 20
 
 
 @pytest.mark.parametrize("form", FORMS)

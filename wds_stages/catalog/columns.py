@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..core.problem import NOT_THE_SAMPLE, explain
 from ..core.shape import Array, Shape, Sizes
-from ..core.span import Span
 from ..media.kinds import REVISION
 from ..media.measure import Measure
 from .index import ShardIndex
 from .json_field import JsonField as JsonField
+from .measuring import StoredSamples
 from .problems import Problems
 from .values import Text
 
@@ -60,33 +59,20 @@ def has_column(index: ShardIndex, column: Column) -> bool:
 
 def add_column(index: ShardIndex, column: Column, handle: int, url: str) -> None:
     """Computes a column from the unpacked tar that is open as `handle`."""
+    samples = StoredSamples(index, handle, url)
     if isinstance(column, JsonField):
-        return column.add(index, _stored(index, handle, url, whole=False))
+        return column.add(index, samples)
     assert isinstance(column, Measure)
-    name = column_name(column)
-    sizes, codes = [], []
+    name, found, no_size = column_name(column), list(samples.measured(column)), Shape()
     problems: dict[str, int] = {}
-    for sample in _stored(index, handle, url, whole=callable(column.spec)):
-        try:
-            size, code = column(sample), -1
-        except NOT_THE_SAMPLE:
-            raise
-        except Exception as error:
-            size, code = Shape(), problems.setdefault(explain(error, "cannot be measured"), len(problems))
-        sizes.append(size)
-        codes.append(code)
-    seconds = any(isinstance(size.length, float) for size in sizes)
+    codes = [problems.setdefault(each, len(problems)) if isinstance(each, str) else -1 for each in found]
+    sizes = [no_size if isinstance(each, str) else each for each in found]
+    heights, widths, lengths = zip(*sizes) if sizes else ((), (), ())
+    seconds = any(issubclass(kind, float) for kind in set(map(type, lengths)))
     index.meta["columns"][name] = {"problems": list(problems), "revision": REVISION}
-    index.arrays[f"{name} sides"] = np.array([size[:2] for size in sizes], np.int32).reshape(-1, 2)
-    index.arrays[f"{name} length"] = np.array([size.length for size in sizes], np.float64 if seconds else np.int64)
+    index.arrays[f"{name} sides"] = np.array([heights, widths], np.int32).T.copy()
+    index.arrays[f"{name} length"] = np.array(lengths, np.float64 if seconds else np.int64)
     index.arrays[f"{name} problem"] = np.array(codes, np.int32)
-
-
-def _stored(index: ShardIndex, handle: int, url: str, *, whole: bool) -> Iterator[dict[str, Any]]:
-    for position in range(len(index)):
-        spans = {field: Span(handle, offset, size) for field, offset, size, _ in index.members(position)}
-        fields = {field: span[:] for field, span in spans.items()} if whole else spans
-        yield {"__key__": index.key(position), "__url__": url, **fields}
 
 
 @dataclass

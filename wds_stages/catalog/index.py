@@ -20,12 +20,14 @@ from ..plans.order import ranges
 from ..storage import arrayfile
 from ..storage.files import digest
 from ..storage.names import is_note, may_belong, split_name
-from ..storage.tar import BLOCK, DamageError, Member, follow, walk
+from ..storage.skim import members_of
+from ..storage.tar import BLOCK, DamageError, Member, follow
 
 VERSION = 1
 # A member of up to this size is summed whole. Of a larger one, the ends are, which lie beside the headers.
 _WHOLE, _END = 16 << 10, 1 << 10
 _MEMBER_ARRAYS = ("fields", "offsets", "sizes", "marks")
+_PACKED = dict(zip((*_MEMBER_ARRAYS, "sums"), ("<i4", "<i8", "<i8", "<i4", "<u4")))
 _META = {
     "stamp": dict,
     "content": str,
@@ -138,14 +140,10 @@ def stored_sum(read: Callable[[int, int], bytes], offset: int, size: int) -> int
 
 def scan(file: BinaryIO, shard: str) -> ShardIndex:
     """Indexes a plain tar from its headers. Damage is noted, and the whole samples before it are kept."""
-    members: list[Member] = []
-    damage, cut = [], None
-    try:
-        members.extend(walk(file, shard, file_size=os.fstat(file.fileno()).st_size))
-    except DamageError as error:
-        cut = error
+    members, sums, cut = _summed_members(file, shard)
     linked = any(member[5] is not None for member in members)
     by_name = {posixpath.normpath(member[0]): member for member in members} if linked else {}
+    damage: list[str] = []
     keys: list[str] = []
     fields: list[set[str]] = []  # of each sample
     latest: dict[str, int] = {}
@@ -157,7 +155,7 @@ def scan(file: BinaryIO, shard: str) -> ShardIndex:
             continue
         key, field = split
         try:
-            data = member if member[5] is None else follow(member, by_name, shard)
+            _, offset, size, mark, _, _ = member if member[5] is None else follow(member, by_name, shard)
         except DamageError as error:
             damage.append(str(error))
             continue
@@ -166,21 +164,35 @@ def scan(file: BinaryIO, shard: str) -> ShardIndex:
         if sample is None or field in fields[sample]:
             sample = latest[key] = len(keys)
             keys.append(key)
-            fields.append(set())
-        fields[sample].add(field)
-        rows += (sample, names.setdefault(field, len(names)), *data[1:4])
-    kept = np.array([not is_note(*each) for each in zip(keys, fields)], bool)
+            fields.append({field})
+        else:
+            fields[sample].add(field)
+        rows += (sample, names.setdefault(field, len(names)), offset, size, mark, sums[offset])
+    kept = ~np.fromiter(map(is_note, keys, fields), bool, len(keys))
     if cut is not None:
         damage.append(str(cut))
         if sample is not None and may_belong(keys[sample], cut.member):
             kept[sample] = False
-    arrays = _packed(keys, np.array(rows, np.int64).reshape(-1, 5), kept)
-    read, places = partial(os.pread, file.fileno()), zip(arrays["offsets"].tolist(), arrays["sizes"].tolist())
-    arrays["sums"] = np.array([stored_sum(read, offset, size) for offset, size in places], "<u4")
+    arrays = _packed(keys, np.fromiter(rows, np.int64, len(rows)).reshape(-1, 1 + len(_PACKED)), kept)
     content = _hash(arrays["keys"], arrays["sizes"])
     fingerprint = digest(content, list(names), _hash(arrays["bounds"], arrays["fields"], arrays["sums"]))
     meta = {"content": content, "fingerprint": fingerprint, "fields": list(names), "damage": damage, "columns": {}}
     return ShardIndex(meta, arrays)
+
+
+def _summed_members(file: BinaryIO, shard: str) -> tuple[list[Member], dict[int, int], DamageError | None]:
+    """The members without their data, the sum of the data at each offset, and the damage that ended the walk."""
+    members: list[Member] = []
+    sums: dict[int, int] = {}
+    read = partial(os.pread, file.fileno())
+    try:
+        for run in members_of(file, shard):
+            for name, offset, size, mark, data, link in run:
+                members.append((name, offset, size, mark, None, link))
+                sums[offset] = stored_sum(read, offset, size) if data is None else member_sum(data)
+    except DamageError as error:
+        return members, sums, error
+    return members, sums, None
 
 
 def _hash(*arrays: Array) -> str:
@@ -195,5 +207,5 @@ def _packed(keys: list[str], rows: Array, kept: Array) -> dict[str, Array]:
         "keys": np.frombuffer(b"".join(encoded), np.uint8),
         "key_bounds": np.cumsum([0, *map(len, encoded)], dtype=np.int64),
         "bounds": np.append(np.flatnonzero(np.diff(samples, prepend=-1)), len(samples)),
-        **{n: column.astype(kind) for n, column, kind in zip(_MEMBER_ARRAYS, columns, ("<i4", "<i8", "<i8", "<i4"))},
+        **{name: column.astype(kind) for (name, kind), column in zip(_PACKED.items(), columns)},
     }

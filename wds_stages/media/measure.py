@@ -17,6 +17,7 @@ import numpy as np
 from ..core.axes import checked_axes
 from ..core.problem import Problem
 from ..core.shape import Measures, Shape
+from ..core.span import Encoded
 from .arrays.kind import arrays_in
 from .arrays.search import size_of_arrays
 from .arrays.stored import Stored
@@ -138,6 +139,23 @@ class Measure:
             elif ending not in ARRAY.endings:  # it could hold anything
                 least = REVISION
         return least
+
+    def by_names(self, names: Collection[str]) -> tuple[str, Callable[[Encoded], Shape]] | str | None:
+        """For stored samples with these fields: the one that is measured and what measures it, or why none can be.
+
+        None where that depends on the bytes.
+        """
+        fields = dict.fromkeys(names, b"")
+        if callable(self.spec) or self.axes is not None or self.stride or self._paths(fields) is not None:
+            return None
+        told = all(extension(name) in BY_ENDING or extension(name) in NOT_MEDIA for name in names)
+        if not (told or self._named([name for name in names if name not in self.skip])):
+            return None
+        try:
+            name, wanted = self._field(fields), self.wanted
+        except Problem as problem:
+            return problem.text
+        return name, lambda data: self._checked(probe(name, data, wanted))
 
     def locate(self, sample: Any) -> tuple[Any, list[str]] | None:
         """The field that is measured, and the steps to an array inside it. None for a function, or two paths."""

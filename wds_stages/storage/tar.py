@@ -44,9 +44,9 @@ def header_sum(block: bytes) -> int | None:
 
 
 def walk(stream: BinaryIO, shard: str, *, file_size: int | None = None) -> Iterator[Member]:
-    """The files and links of a tar. Given `file_size`, it seeks past their data rather than read it."""
+    """The files and links of a tar. Given `file_size`, it starts where the stream stands, and seeks past data."""
     most, most_header, most_padding = limit("member_bytes"), limit("header_bytes"), limit("padding_bytes")
-    read, offset, zeros = stream.read, 0, 0
+    read, offset, zeros = stream.read, 0 if file_size is None else stream.tell(), 0
     extra: dict[bytes, bytes] = {}
     while True:
         block = read(BLOCK)
