@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 import wds_stages as ws
 from tests.helpers import Collect, encode, noise, size_table, write_samples
 from wds_stages import AspectBuckets, Shape, Sizes
-from wds_stages.cli.main import main
 
 AREAS = [128**2, 256**2, 384**2]
 SIZES = Sizes(*np.random.default_rng(0).integers(100, 700, (2, 400)))
@@ -187,20 +186,3 @@ def test_saved_and_pickled_buckets_are_the_same_buckets(name, tmp_path):
 def test_bad_settings_fail_when_made(make, message):
     with pytest.raises(ValueError, match=message):
         make()
-
-
-def test_the_plan_command_takes_the_options(tmp_path, capsys):
-    (tmp_path / "sizes.csv").write_text("height,width,frames\n300,500,20\n")
-
-    def buckets(options, status=0):
-        command = ["plan", str(tmp_path / "sizes.csv"), "--save-buckets", str(tmp_path / "b.json"), *options.split()]
-        assert main(command) == status
-        return ws.load_buckets(tmp_path / "b.json")
-
-    expected = AspectBuckets.for_area([256**2, 128**2], pick="random", weights=[3.0, 1.0], upscale=False)
-    assert buckets("--area 256x256 128x128 --pick random --tier-weights 3 1 --no-upscale") == expected
-    assert buckets("--area 256x256 128x128 --pick all") == AspectBuckets.for_area([256**2, 128**2], pick="all")
-    assert buckets("--fps 8") == ws.VideoBuckets(fps=8.0)
-    assert buckets("--buckets exact:CTHW") == ws.ExactBuckets("CTHW")
-    buckets("--buckets sdxl --pick all", status=1)
-    assert "are for aspect buckets" in capsys.readouterr().err

@@ -7,17 +7,21 @@ import functools
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from ..training.dry_run import plan_report
+from .buckets import make_buckets
 from .datasets import add_dataset_arguments, open_dataset
-from .options import add_shard_arguments, add_stage_arguments, make_buckets, make_stage, size_spec
+from .options import add_shard_arguments, add_stage_arguments, make_stage, size_spec
 from .plot import plot_plan
+from .schedules import add_schedule_arguments, schedule_stage
 from .sizes_csv import read_sizes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shard_arguments(parser, "shards, or one CSV with columns among height, width and length (or frames, duration)")
     add_stage_arguments(parser)
+    add_schedule_arguments(parser)
     add_dataset_arguments(parser)
     add = parser.add_argument
     add("--ranks", "--world-size", type=int, default=1)
@@ -37,8 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         shards = opened = open_dataset(arguments)
         sizes = functools.cache(lambda: opened.some_sizes(size_spec(arguments.size)))
-    buckets = make_buckets(arguments, sizes)
-    stage = make_stage(arguments, buckets)
+    buckets: Any = None if arguments.schedule else make_buckets(arguments, sizes)
+    stage = schedule_stage(arguments) if arguments.schedule else make_stage(arguments, buckets)
     report = plan_report(shards or sizes(), stage, world_size=arguments.ranks, num_workers=arguments.workers)
     print(json.dumps(report.as_dict(), indent=1) if arguments.json else report)
     if arguments.save_buckets:

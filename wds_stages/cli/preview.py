@@ -10,7 +10,8 @@ from ..media.image.placement import CROPS
 from ..media.video.fit import fit_video
 from ..rules.buckets.assign import measures
 from ..training.contact_sheet import contact_sheet
-from .options import add_shard_arguments, add_stage_arguments, make_buckets, make_stage, open_shards, size_spec
+from .buckets import make_buckets
+from .options import add_shard_arguments, add_stage_arguments, make_stage, open_shards, size_spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
