@@ -80,6 +80,23 @@ def test_an_array_with_other_axes_is_named_with_its_shape(tmp_path, source):
 
 
 @both_ways
+@pytest.mark.parametrize("field", ["npy", "npz"])
+def test_arrays_of_one_size_that_cannot_stack_are_named(tmp_path, source, field):
+    arrays = [np.zeros((channels, 6, 6)) for channels in (4, 16)]
+    urls = written(tmp_path, [{field: array if field == "npy" else {"latents": array}} for array in arrays])
+    with pytest.raises(ValueError, match=r"\(16, 6, 6\) of sample 000000001 .*cannot be stacked"):
+        list(source(urls).compose(ws.bucket_batched(ExactBuckets(), batch_size=2)))
+    (batch,) = source(urls).compose(ws.bucket_batched(ExactBuckets(), batch_size=2, collate=list))
+    assert len(batch) == 2
+
+
+def test_other_arrays_may_stay_a_list():
+    samples = [{"latent": np.zeros((4, 6, 6)), "masks": np.zeros((count, 6, 6))} for count in (1, 2)]
+    (batch,) = ws.bucket_batched(ExactBuckets(), batch_size=2)(samples)
+    assert batch["latent"].shape == (2, 4, 6, 6) and [len(masks) for masks in batch["masks"]] == [1, 2]
+
+
+@both_ways
 def test_a_cut_array_goes_to_the_handler(tmp_path, source):
     whole = npy(np.ones((4, 6, 6)))
     urls = write_samples(tmp_path, [{"npy": whole}, {"npy": whole[:-8]}])

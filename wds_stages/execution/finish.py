@@ -204,7 +204,8 @@ def _stored(item: Item) -> Any:
 
 
 def _transformed(transform: Transform, shape: Shape, seed: int, origin: tuple[int | str, ...], sample: Any) -> Any:
-    if (result := transform(sample, shape, generator(seed, *origin))) is None:
+    rng: Any = generator(seed, *origin) if getattr(transform, "uses_rng", True) else None
+    if (result := transform(sample, shape, rng)) is None:
         raise Problem("became None in the transform; make the transform return the sample")
     return result
 

@@ -13,6 +13,7 @@ from ..core.cost import Capacity, Cost
 from ..core.errors import Handler
 from ..core.failures import Failures
 from ..media.arrays.load import LoadArrays
+from ..media.arrays.stacked import stacking
 from ..media.collate import dict_collate
 from ..media.measure import Measure, SizeSpec
 from ..rules.buckets.assign import Buckets, measures, measuring
@@ -69,8 +70,10 @@ class Stage:
         return Batches(StreamedPass(self.rule, self.buffer_bytes, finisher, run, told).batches(samples), run.counts)
 
     def finisher(self, counts: Counts, handler: Handler) -> Finisher:
-        transform = LoadArrays(self.transform) if self.measure and self.measure.axes else self.transform
-        return Finisher(self.rule, transform, self.collate, self.seed, self.measure, Failures(handler), counts)
+        transform, collate = self.transform, self.collate
+        if self.measure and self.measure.axes:
+            transform, collate = LoadArrays(transform), stacking(collate, self.measure.axes)
+        return Finisher(self.rule, transform, collate, self.seed, self.measure, Failures(handler), counts)
 
     def after_maps(self) -> Stage:
         """This stage, planned behind steps that may turn an array's axes: it measures stored ones along the first."""

@@ -27,7 +27,8 @@ class LoadArrays:
     then: Callable[[Any, Shape, np.random.Generator], Any] | None = None
 
     @property
-    def draws(self) -> bool:
+    def uses_rng(self) -> bool:
+        """Making a generator takes as long as viewing an array."""
         return self.then is not None
 
     def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
