@@ -139,8 +139,10 @@ class Mix(Source):
         return Mix(parts, self._amounts.once(), self._seed)
 
     def complete(self, numbers: Array, samples: list[Any]) -> None:
+        if not self._completing:
+            return
         leaves = self._leaf_of(numbers)
-        for at in set(leaves.tolist()):
+        for at in self._completing.intersection(leaves.tolist()):
             places = np.flatnonzero(leaves == at)
             own = [samples[place] for place in places]
             self._leaves[at].source.complete(numbers[places] - self.shards.firsts[at], own)
@@ -174,6 +176,10 @@ class Mix(Source):
             }
             for part, a, r, s in zip(self._parts, asked, real, stored)
         }
+
+    @functools.cached_property
+    def _completing(self) -> set[int]:
+        return {at for at, leaf in enumerate(self._leaves) if leaf.source.joined}
 
     @property
     def _unit(self) -> int:
