@@ -1,6 +1,14 @@
-"""Cached latents against webdataset's `.decode().batched()` (CPU time), and the shares of random tiers."""
+"""Cached latents against webdataset's `.decode().batched()`, and the shares of random tiers.
 
-from functools import partial
+Latents: 512 of 4x128x128, in 8 shards in the page cache, are loaded in batches of 16 in one process. The figure is
+webdataset's CPU time over ours, each the median of 7 rounds taken in turn. The sizes are in the index already.
+
+Tiers: COCO's sizes are given to three areas with weights. Which tiers a picture fits is worked out from buckets of
+one area each.
+"""
+
+import shutil
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -17,20 +25,33 @@ AREAS, WEIGHTS = (256**2, 384**2, 448**2), (0.2, 0.3, 0.5)
 def latents(scratch):
     rng, count = np.random.default_rng(0), 512
     stage = ws.bucket_batched(ws.ExactBuckets(), batch_size=16)
-    for kind in ("float16", "float32"):
-        samples = ({"npy": rng.random((4, 128, 128), np.float32).astype(kind)} for _ in range(count))
-        urls = inputs.write(scratch / kind, samples, 64)
-        stock = wds.WebDataset(urls, shardshuffle=False).decode().to_tuple("npy").batched(16)
-        ours = {"on IndexedShards": ws.IndexedShards(urls), "on tar_samples": inputs.our_samples(urls)}
+    forms = {
+        "float16 .npy": ("npy", lambda values: values.half().numpy()),
+        "float32 .npy": ("npy", lambda values: values.numpy()),
+        "float16 .npz": ("npz", lambda values: {"latents": values.half().numpy()}),
+        "bfloat16 .pth": ("pth", lambda values: values.bfloat16()),
+    }
 
-        def load(batches, field):
-            assert sum(len(torch.as_tensor(batch[field])) for batch in batches) == count
+    def load(batches, field):
+        columns = (batch[field] for batch in batches)
+        assert sum(len(column["latents"] if isinstance(column, dict) else column) for column in columns) == count
 
-        jobs = [partial(load, source.compose(stage), "npy") for source in ours.values()]
-        base, *spent = race(partial(load, stock, 0), *jobs, rounds=9)
+    for form, (ending, stored) in forms.items():
+        samples = ({ending: stored(torch.from_numpy(rng.random((4, 128, 128), np.float32)))} for _ in range(count))
+        urls = inputs.write(scratch / form, samples, 64)
+        stock = wds.WebDataset(urls, shardshuffle=False).decode()
+        stock = (
+            stock.map(lambda sample: sample | sample["npz"]).to_tuple("latents")
+            if ending == "npz"
+            else stock.to_tuple(ending)
+        )
+        ours = {"planned": ws.IndexedShards(urls), "streamed": inputs.our_samples(urls)}
+        jobs = [partial(load, source.compose(stage), ending) for source in ours.values()]
+        base, *spent = race(partial(load, stock.batched(16), 0), *jobs, rounds=7)
         for name, seconds in zip(ours, spent):
             note = f"{count / seconds:,.0f} a second"
-            show(f"4x128x128 {kind} latents, {name}", base / seconds, ".1f", least=3, note=note)
+            show(f"4x128x128 latents, {form}, {name}", base / seconds, ".1f", least=3, note=note)
+        shutil.rmtree(scratch / form)
 
 
 def tiers(data):
@@ -39,7 +60,7 @@ def tiers(data):
     buckets = ws.AspectBuckets.for_area(AREAS, min_side=128, max_side=1024, step=32, pick="random", weights=WEIGHTS)
     alone = [ws.AspectBuckets.for_area(area, min_side=128, max_side=1024, step=32) for area in AREAS]
     shapes = [sizes[row] for row in range(len(sizes))]
-    offered = np.array([[tier.assign(size).hw for size in shapes] for tier in alone])  # tiers × pictures × 2
+    offered = np.array([list(map(cache(tier.assign), shapes)) for tier in alone])[..., :2]  # tiers × pictures × 2
     fits = (offered <= np.stack([heights, widths], 1)).all(2)
 
     planned, streamed = np.zeros((2, len(sizes), 2), int)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -146,9 +148,10 @@ class AspectBuckets(Saveable):
         offered = self._offered(size)
         if self.pick != "random":
             return offered[max(offered)]
-        ends = np.cumsum([self._shares[tier] for tier in offered])
-        drawn = ends.searchsorted((rng or generator("aspect", str(size))).random() * ends[-1])
-        return list(offered.values())[int(drawn)]
+        shares = self._shares
+        ends = list(itertools.accumulate(shares[tier] for tier in offered))
+        drawn = bisect.bisect_left(ends, (rng or generator("aspect", str(size))).random() * ends[-1])
+        return list(offered.values())[drawn]
 
     def assign_all(self, sizes: Sizes, rng: np.random.Generator) -> tuple[Array, Sequence[Shape]]:
         """`assign` for every row: a label for each (-1 if it has no bucket), and the shape of each label."""
