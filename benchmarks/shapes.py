@@ -7,6 +7,7 @@ Tiers: COCO's sizes are given to three areas with weights. Which tiers a picture
 one area each.
 """
 
+import io
 import shutil
 from functools import cache, partial
 
@@ -22,13 +23,19 @@ from .measure import race, show
 AREAS, WEIGHTS = (256**2, 384**2, 448**2), (0.2, 0.3, 0.5)
 
 
+def savez(**arrays):
+    """As kohya's sd-scripts does. wds.TarWriter compresses, and inflating then takes most of both sides' time."""
+    np.savez(out := io.BytesIO(), **arrays)
+    return out.getvalue()
+
+
 def latents(scratch):
     rng, count = np.random.default_rng(0), 512
     stage = ws.bucket_batched(ws.ExactBuckets(), batch_size=16)
     forms = {
         "float16 .npy": ("npy", lambda values: values.half().numpy()),
         "float32 .npy": ("npy", lambda values: values.numpy()),
-        "float16 .npz": ("npz", lambda values: {"latents": values.half().numpy()}),
+        "float16 .npz": ("npz", lambda values: savez(latents=values.half().numpy())),
         "bfloat16 .pth": ("pth", lambda values: values.bfloat16()),
     }
 

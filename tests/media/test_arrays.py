@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import warnings
+import zipfile
 
 import numpy as np
 import pytest
@@ -237,3 +238,16 @@ def test_a_planned_pickle_asks_for_a_size_and_works_with_one(buckets, tmp_path):
         list(shards.compose(ws.bucket_batched(buckets, batch_size=1)))
     batches = shards.compose(ws.bucket_batched(buckets, batch_size=1, size="json.n"))
     assert sorted((b["__shape__"].length, b["pyd"].tolist()) for b in batches) == [(n, [[*range(n)]]) for n in (3, 5)]
+
+
+@pytest.mark.parametrize("oddity", ["none", "comment", "prefix", "accent", "zip64"])
+def test_any_zip_gives_the_arrays_that_numpy_finds(oddity, monkeypatch):
+    if oddity == "zip64":
+        monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)
+    named = {"größe" if oddity == "accent" else "size": np.arange(3), "latents": LATENT}
+    out = io.BytesIO(npz(**named))
+    if oddity == "comment":
+        with zipfile.ZipFile(out, "a") as archive:
+            archive.comment = b"made by a script"
+    loaded = load_arrays("npz", b"prefix" * (oddity == "prefix") + out.getvalue())
+    assert {name: array.tolist() for name, array in loaded.items()} == {n: a.tolist() for n, a in named.items()}

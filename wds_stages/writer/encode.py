@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -40,9 +41,16 @@ def _by_name(value: Any) -> Mapping[str, Any]:
     return value
 
 
+def _npz(value: Any) -> bytes:
+    """webdataset compresses it, which saves little on latents and makes them several times slower to load."""
+    arrays = {name: _array(each) for name, each in _by_name(value).items()}
+    np.savez(out := io.BytesIO(), **arrays)
+    return out.getvalue()
+
+
 _ENCODERS = default_handlers | {
     "npy": lambda value: default_handlers["npy"](_array(value)),
-    "npz": lambda value: default_handlers["npz"]({name: _array(each) for name, each in _by_name(value).items()}),
+    "npz": _npz,
     "pth": lambda value: default_handlers["pth"](_alone(value)),
     "safetensors": lambda value: need("safetensors.torch", "latents").save(_alone(_by_name(value))),
     "cls": lambda value: str(int(value)).encode(),

@@ -16,11 +16,12 @@ from webdataset import autodecode, tenbin
 from ...core.problem import NOT_THE_SAMPLE, Problem, unreadable
 from ...core.span import Encoded, Span
 from ..kind import extension
+from .archive import Archive
 from .gz import unpacked
 from .npy import is_npy, npy_outline, npz_outline
 from .pth import pth_outline
 from .safetensors import safetensors_outline
-from .stored import Archive, Stored, shared_tensor
+from .stored import Stored, shared_tensor
 
 
 def _ten(data: Encoded) -> list[Stored]:

@@ -18,7 +18,8 @@ import torch
 from ...core.problem import Problem, unreadable
 from ...core.shape import Array
 from ...core.span import Encoded, Span
-from .stored import Archive, Stored, shared_tensor
+from .archive import Archive
+from .stored import Stored, shared_tensor
 
 MAGIC = b"\x93NUMPY"
 # NumPy refuses a longer header too.
@@ -56,7 +57,7 @@ def npz_outline(data: Encoded) -> dict[str, Stored]:
         shape = npy_shape(head if b"\n" in head[10:] else archive.head(name, _MOST_HEADER_BYTES))
         return Stored(shape, lambda: npy_tensor(archive.content(name)))
 
-    return {name.removesuffix(".npy"): stored(name) for name in archive.zip.namelist() if name.endswith(".npy")}
+    return {name.removesuffix(".npy"): stored(name) for name in archive.members if name.endswith(".npy")}
 
 
 def npy_view(data: bytes | memoryview) -> Array:

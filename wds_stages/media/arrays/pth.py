@@ -15,7 +15,8 @@ import torch
 
 from ...core.problem import Problem, unreadable
 from ...core.span import Encoded, as_file
-from .stored import Archive, Stored, flat_tensor
+from .archive import Archive
+from .stored import Stored, flat_tensor
 
 _STORAGES = {
     "DoubleStorage": torch.float64,
@@ -114,5 +115,5 @@ def pth_outline(data: Encoded) -> Any:
         file = as_file(data)
         return [_Reader(file).load() for _ in range(_LEGACY_PREAMBLE + 1)][-1]
     archive = Archive(data)
-    folder = archive.zip.namelist()[0].partition("/")[0]
-    return _Reader(io.BytesIO(archive.zip.read(f"{folder}/data.pkl")), archive, folder).load()
+    folder = next(iter(archive.members)).partition("/")[0]
+    return _Reader(io.BytesIO(archive.content(f"{folder}/data.pkl")), archive, folder).load()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import struct
-import zipfile
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -11,10 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.limits import limit, past
 from ...core.problem import Problem
 from ...core.shape import Array
-from ...core.span import Encoded, as_file
+from ...core.span import Encoded
 
 
 class Stored:
@@ -42,31 +39,3 @@ def shared_tensor(array: Array) -> torch.Tensor:
 
 def flat_tensor(data: bytes | memoryview, dtype: torch.dtype) -> torch.Tensor:
     return shared_tensor(np.frombuffer(data, np.uint8)).view(dtype) if len(data) else torch.empty(0, dtype=dtype)
-
-
-class Archive:
-    """A zip file, as `.npz` and `.pth` are."""
-
-    def __init__(self, data: Encoded) -> None:
-        self._data, self.zip = data, zipfile.ZipFile(as_file(data))
-
-    def content(self, name: str) -> bytes | memoryview:
-        entry = self.zip.getinfo(name)
-        if entry.compress_type != zipfile.ZIP_STORED:
-            if entry.file_size > limit("member_bytes"):
-                raise Problem(f"has a compressed array whose size in bytes is {past('member_bytes')}")
-            return self.zip.read(entry)
-        return part(self._data, self._start(entry), entry.file_size)
-
-    def head(self, name: str, size: int) -> bytes:
-        entry = self.zip.getinfo(name)
-        if entry.compress_type != zipfile.ZIP_STORED:
-            with self.zip.open(entry) as file:
-                return file.read(size)
-        start = self._start(entry)
-        return self._data[start : start + min(size, entry.file_size)]
-
-    def _start(self, entry: zipfile.ZipInfo) -> int:
-        """A member follows its own header: 30 bytes, which end with the lengths of a name and of extras."""
-        at = entry.header_offset
-        return int(at + 30 + sum(struct.unpack("<HH", self._data[at + 26 : at + 30])))
