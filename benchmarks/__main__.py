@@ -23,6 +23,7 @@ NAMES = [
     "media",
     "remote",
     "speech_training",
+    "end_to_end",
     "peers",
 ]
 

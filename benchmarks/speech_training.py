@@ -1,4 +1,8 @@
-"""An epoch of a small CTC Transformer on real lengths, against random batches with the same memory peak."""
+"""An epoch of a small CTC Transformer on real lengths, against random batches with the same memory peak.
+
+All that a loader can save here is the padding of the random batches, so that is printed too. Where the target is
+missed, the epoch runs again with no padding at all, which is the least that any loader could take.
+"""
 
 import time
 
@@ -12,6 +16,7 @@ from .inputs import table
 from .measure import show
 
 SAMPLES, RANDOM_BATCH, FRAME_RATE, LONGEST = 480, 8, 100, 30
+TARGET = 0.75
 
 
 class Recogniser(nn.Module):
@@ -48,6 +53,15 @@ def training(batches):
         yield time.process_time() - start, sum(held.values())
 
 
+def side_by_side(*epochs):
+    """Each epoch's time and peak. They advance together, step by step, so that all meet the same noise."""
+    turns = sorted((at / len(epoch), which) for which, epoch in enumerate(epochs) for at in range(len(epoch)))
+    runs, steps = [training(epoch) for epoch in epochs], [[] for _ in epochs]
+    for _, which in turns:
+        steps[which].append(next(runs[which]))
+    return [(sum(seconds), max(held)) for seconds, held in (zip(*each) for each in steps)]
+
+
 def run(data, scratch):
     pad, features = ws.dict_collate_and_pad("x"), torch.randn(LONGEST * FRAME_RATE, 80)
     for name in ("librispeech100", "commonvoice_en", "ami"):
@@ -58,19 +72,12 @@ def run(data, scratch):
         stage = ws.bucket_batched(ws.LengthBuckets(), budget=RANDOM_BATCH * int(frames.max()), collate=pad)
         plan = ws.plan_epoch(ws.Sizes(length=frames), stage)
         ours = [pad([samples[i] for i in plan.batch(step, 0).indices]) for step in range(len(plan))]
-        # The two epochs advance together, step by step, so that both meet the same noise.
-        turns = sorted(
-            (at / len(epoch), which) for which, epoch in enumerate((random, ours)) for at in range(len(epoch))
-        )
-        runs, steps = (training(random), training(ours)), ([], [])
-        for _, which in turns:
-            steps[which].append(next(runs[which]))
-        (base_time, our_time), (base_peak, our_peak) = (
-            [f(s[i] for s in each) for each in steps] for i, f in enumerate((sum, max))
-        )
-        show(
-            f"{name}: time over random batches",
-            our_time / base_time,
-            most=0.75,
-            note=f"memory peak {our_peak / base_peak:.2f}x",
-        )
+        (base_time, base_peak), (our_time, our_peak) = side_by_side(random, ours)
+        padding = [1 - frames.sum() / sum(batch["x_mask"].numel() for batch in epoch) for epoch in (random, ours)]
+        note = f"memory peak {our_peak / base_peak:.2f}x; padding {padding[1]:.0%} against {padding[0]:.0%}"
+        show(f"{name}: time over random batches", our_time / base_time, most=TARGET, note=note)
+        if our_time / base_time > TARGET:
+            # What no loader can beat: our batches, were each one's frames spread evenly over its samples.
+            even = [pad([{"x": features[: round(b["x_length"].float().mean().item())]}] * len(b["x"])) for b in ours]
+            (base_time, _), (even_time, _) = side_by_side(random, even)
+            show(f"{name}: the same with no padding at all", even_time / base_time)
