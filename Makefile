@@ -32,12 +32,15 @@ tools: .tools/bin/weed
 .tools/bin/weed:
 	micromamba create -y -q -p "$(CURDIR)/.tools" -c conda-forge seaweedfs
 
-# The other loaders that the benchmarks run against, in an environment of their own. SPDL needs FFmpeg.
-peers: .venv-peers/.done
+# Runs the benchmarks beside other loaders, which have environments of their own. SPDL needs FFmpeg.
+peers: .venv-peers/.done $(VENV)/.dev
+	$(BIN)/python -m benchmarks peers packing $(ARGS)
 .venv-peers/.done: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install -q $(TORCH) -r $< -e ".[audio]"
 	micromamba create -y -q -p "$(CURDIR)/.venv-peers/ffmpeg" -c conda-forge ffmpeg
+	micromamba create -y -q -p "$(CURDIR)/.venv-peers/clips" -c conda-forge python=3.11 pip "torchcodec=0.10=cpu*"
+	.venv-peers/clips/bin/python -m pip install -q decord==0.6.0 -e ".[audio,video]"
 	touch $@
 
 $(VENV)/.core: pyproject.toml

@@ -4,6 +4,7 @@ import io
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import webdataset as wds
 from PIL import Image
@@ -111,6 +112,31 @@ def spdl(folder, side):
     with (pipeline := builder.build(num_threads=WORKERS + 1)).auto_stop():
         pictures = (picture for group in pipeline for picture in group)
         yield from sizes(batch["image"] for batch in by_hand.grouped(pictures, BATCH))
+
+
+def dali(folder, side):
+    """Its own tar reader, decoder and resize, all on the CPU, with the bucket chosen in the graph."""
+    from nvidia.dali import fn, math, pipeline_def, types
+
+    # A table of the bucket for each step of the log aspect ratio, from -2 to 2.
+    steps, group = range(1024), 4 * BATCH
+    table = [by_hand.nearest(shapes_of(side), 1, np.exp(step / 256 - 2)) for step in steps]
+
+    @pipeline_def(batch_size=group, num_threads=WORKERS, device_id=None)
+    def pictures():
+        data = fn.readers.webdataset(paths=urls_in(folder), ext="jpg", name="reader")
+        size = fn.peek_image_shape(data, dtype=types.FLOAT)[:2]
+        step = fn.cast(256 * (math.log(size[1] / size[0]) + 2), dtype=types.INT32)
+        shape = fn.stack(*(fn.lookup_table(step, keys=list(steps), values=sides) for sides in zip(*table)))
+        kept = shape / fn.reductions.max(shape / size)
+        image = fn.decoders.image(data, device="cpu", use_fast_idct=True)
+        box = {"roi_start": (size - kept) / 2, "roi_end": (size + kept) / 2}
+        return fn.resize(image, size=shape, interp_type=types.INTERP_CUBIC, **box)
+
+    (pipeline := pictures()).build()
+    groups = (pipeline.run()[0] for _ in range(pipeline.epoch_size("reader") // group))
+    each = (torch.from_numpy(np.array(image)).permute(2, 0, 1) for images in groups for image in images)
+    return sizes(batch["image"] for batch in by_hand.grouped(each, BATCH))
 
 
 def floor(folder, side):
