@@ -9,7 +9,17 @@ import webdataset as wds
 from torch.utils.data import DataLoader
 
 import wds_stages as ws
-from tests.helpers import Collect, all_keys, image_samples, image_stage, real_keys, streamed, summary, write_samples
+from tests.helpers import (
+    Collect,
+    all_keys,
+    image_samples,
+    image_stage,
+    real_keys,
+    run,
+    streamed,
+    summary,
+    write_samples,
+)
 
 
 def keys(samples):
@@ -204,6 +214,11 @@ def test_short_epochs_stay_exact_through_a_change_of_ranks(shards):
         loader.load_state_dict(before[0].state_dict())
         seen.update(real_keys(itertools.islice(itertools.chain(loader, loader, loader, loader), 24)))
     assert seen == Counter(all_keys(86))
+
+
+def test_an_iterator_left_open_at_exit_says_nothing(shards):
+    program = f"import wds_stages as ws; batches = iter(ws.IndexedShards({shards[0]!r})); next(batches)"
+    assert "Exception ignored" not in run("-c", program)
 
 
 def test_the_statistics_say_where_time_goes(shards):

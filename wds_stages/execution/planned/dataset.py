@@ -232,6 +232,8 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         planned = counts if rank == worker_place()[0] == 0 else Counts()
         try:
             yield from turns(prepared, prepare, self.source.shards, make, planned, taken)
+        except GeneratorExit:  # also while Python exits, when the names below are gone
+            raise
         except SourceStop:
             return
         except HandlerStop as stop:
