@@ -14,6 +14,7 @@ from .fields import FieldSpec, fields_of, sample_fields
 from .kinds import ARRAY, AUDIO, VIDEO, kind_of
 from .measure import Measure
 from .sequences import path_to, value_at
+from .vectors import Vectors, stored_vectors
 
 
 class Reads(NamedTuple):
@@ -46,8 +47,10 @@ class Collated:
         keys, axis, exactly, multiple = self._reads
         if exactly:
             return [exactly] * len(samples)
-        columns = [[_length(_find(sample, key), axis) for sample in samples] for key in keys]
-        if not keys:
+        columns = [_lengths(samples, key, axis) for key in keys]
+        if not keys and (stored := _only_vectors(samples)):
+            columns = [stored.lengths]
+        elif not keys:
             columns = [[max(map(_length, self._arrays(sample).values()), default=0) for sample in samples]]
         lengths: list[Any] = columns[0] if len(columns) == 1 else list(map(max, *columns))
         return lengths if multiple == 1 else [self._reads.padded(length) for length in lengths]
@@ -100,6 +103,18 @@ class Collated:
         shape = _shape(fields.get(self._audio))
         count = (_length(fields[self._audio], axis) if keys else max(shape)) if shape else 0
         return count and max(0, self._reads.padded(count) / rate - SLACK_SECONDS)
+
+
+def _lengths(samples: Sequence[Any], key: FieldSpec, axis: int) -> list[int]:
+    if axis in (0, -1) and (stored := stored_vectors(samples, key)):
+        return stored.lengths
+    return [_length(_find(sample, key), axis) for sample in samples]
+
+
+def _only_vectors(samples: Sequence[Any]) -> Vectors | None:
+    """Where the samples hold nothing else."""
+    names = sample_fields(set().union(*samples)) if set(map(type, samples)) == {dict} else []
+    return stored_vectors(samples, names[0]) if len(names) == 1 else None
 
 
 def _find(sample: Any, key: FieldSpec) -> Any:

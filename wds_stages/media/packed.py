@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from .collated import Reads
 from .fields import find_field
 from .kinds import ARRAY, kind_of
 from .sequences import collate_error, collate_rest, path_to, sequence, value_at
+from .vectors import stored_vectors
 
 IGNORED = -100  # the label that torch's cross entropy skips
 
@@ -34,27 +36,30 @@ class Rows(list[list[Any]]):
 def samples_of(rows: Sequence[Sequence[Any]], collate: str) -> list[Mapping[Any, Any]]:
     if not len(rows) or not all(isinstance(row, (list, tuple)) for row in rows):
         raise TypeError(f"{collate} takes a list of rows, each a list of samples; use it with pack_batched")
-    samples = [sample for row in rows for sample in row]
-    if not all(isinstance(sample, (dict, Mapping)) for sample in samples):
+    samples = list(itertools.chain.from_iterable(rows))
+    if not all(issubclass(kind, Mapping) for kind in set(map(type, samples))):
         raise TypeError(f"{collate} needs samples that are dicts; leave out .to_tuple() before the stage")
     return samples
 
 
-def places(rows: Sequence[Sequence[Any]], lengths: Sequence[int]) -> tuple[list[int], int]:
-    """Where each sample starts when the rows stand end to end, and a row's width: the capacity, else the longest."""
-    starts, used, each = [], [], iter(lengths)
-    for row in rows:
-        used.append(0)
-        for _, length in zip(row, each):
-            starts.append(used[-1])
-            used[-1] += length
+def places(rows: Sequence[Sequence[Any]], lengths: Sequence[int]) -> tuple[Array, list[int], int]:
+    """Where each sample starts when the rows stand end to end; how much of each row is used; and a row's width.
+
+    The width is the capacity, or else that of the longest row.
+
+    >>> places([["a"], ["b", "c"]], [2, 1, 3])
+    (array([0, 4, 5]), [2, 4], 4)
+    """
+    counts = np.array([len(row) for row in rows])
+    before = np.concatenate([[0], np.cumsum(lengths)])  # samples + 1: the length of all that come earlier
+    edges = before[np.concatenate([[0], np.cumsum(counts)])]  # rows + 1: the same
+    used = (edges[1:] - edges[:-1]).tolist()
     width = int(getattr(rows, "capacity", max(used)))
     if max(used) > width:
         sample = rows[used.index(max(used))][0]
         problem = f"is in a row of {max(used)}, over the capacity of {width}"
         raise collate_error(sample, f"{problem}; make size= give the length that is collated")
-    shifts = np.repeat(np.arange(len(rows)) * width, [len(row) for row in rows])
-    return (shifts + starts).tolist(), width
+    return before[:-1] + (np.arange(len(rows)) * width - edges[:-1]).repeat(counts), used, width
 
 
 @dataclass(frozen=True)
@@ -72,33 +77,52 @@ class PackCollate:
     def __call__(self, rows: Sequence[Sequence[Any]]) -> dict[Any, Any]:
         samples = samples_of(rows, "pack_collate")
         key = self.key or _only_array(samples[0], self.prefer)
-        tokens = [_tokens(sample, key, "key") for sample in samples]
-        targets = tokens if self.labels is None else [_tokens(sample, self.labels, "labels") for sample in samples]
-        lengths = [len(ids) for ids in tokens]
+        tokens, lengths = _joined(samples, key, "key")
+        targets, counts = (tokens, lengths) if self.labels is None else _joined(samples, self.labels, "labels")
+        if counts != lengths:
+            sample, count, length = next(each for each in zip(samples, counts, lengths) if each[1] != each[2])
+            raise collate_error(sample, f"has {count} labels for {length} tokens; give one for each token")
         if self.labels is None and path_to(samples[0], "labels"):
             warnings.warn(
                 'the samples have labels, which are not used; pass pack_collate(labels="labels")', stacklevel=2
             )
-        starts, width = places([samples] if self.flatten else rows, lengths)
-        shape = (1 if self.flatten else len(rows), width)
-        made = {name: empty_batch(shape, torch.int64) for name in ("input_ids", "labels", "position_ids")}
-        made["seq_idx"] = empty_batch(shape, torch.int32)
-        ids, labels, positions, numbers = (tensor.numpy().reshape(-1) for tensor in made.values())
-        ids[:], labels[:], positions[:], numbers[:] = self.value, IGNORED, 0, -1
-        count = np.arange(max(lengths))
-        for number, (sample, own, target, start, length) in enumerate(zip(samples, tokens, targets, starts, lengths)):
-            if len(target) != length:
-                raise collate_error(sample, f"has {len(target)} labels for {length} tokens; give one for each token")
-            place = slice(start, start + length)
-            ids[place], positions[place], numbers[place] = own, count[:length], number
-            if sample.get("__real__", True):
-                labels[start + 1 : start + length] = target[1:]
+        starts, used, width = places([samples] if self.flatten else rows, lengths)
+        sizes = np.array(lengths)
+        numbers = np.arange(len(samples), dtype=np.int32).repeat(sizes)  # each token's sample
+        positions = np.arange(len(tokens)) - (np.cumsum(sizes) - sizes).repeat(sizes)
+        made = {
+            "input_ids": _in_rows(tokens, used, width, self.value, torch.int64),
+            "labels": _in_rows(targets, used, width, IGNORED, torch.int64),
+            "position_ids": _in_rows(positions, used, width, 0, torch.int64),
+            "seq_idx": _in_rows(numbers, used, width, -1, torch.int32),
+        }
+        labels = made["labels"].numpy().reshape(-1)
+        labels[starts[sizes > 0]] = IGNORED
+        for at in [at for at, sample in enumerate(samples) if not sample.get("__real__", True)]:
+            labels[starts[at] : starts[at] + lengths[at]] = IGNORED
         taken = [key] if self.labels is None else [key, self.labels]
         batch = {name: value for name, value in collate_rest(samples, taken).items() if name not in taken} | made
         if self.flatten:
-            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.tensor([*starts, width], dtype=torch.int32)
+            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = torch.tensor([*starts.tolist(), width], dtype=torch.int32)
             batch["max_length_q"] = batch["max_length_k"] = max(lengths)
         return batch
+
+
+def _joined(samples: Sequence[Any], key: str, argument: str) -> tuple[Array, list[int]]:
+    """The samples' tokens end to end, and how many each has."""
+    if (stored := stored_vectors(samples, key)) and stored.dtype.kind in "iu":
+        return stored.joined(), stored.lengths
+    tokens = [_tokens(sample, key, argument) for sample in samples]
+    return np.concatenate(tokens, dtype=np.int64, casting="unsafe"), list(map(len, tokens))
+
+
+def _in_rows(values: Array, used: list[int], width: int, fill: int, dtype: torch.dtype) -> torch.Tensor:
+    """Rows × width, where each row takes the next `used` values."""
+    batch, start = empty_batch((len(used), width), dtype), 0
+    for row, count in zip(batch.numpy(), used):
+        row[:count], row[count:] = values[start : start + count], fill
+        start += count
+    return batch
 
 
 def _only_array(sample: Mapping[Any, Any], prefer: str | None) -> Any:

@@ -12,10 +12,12 @@ import torch
 from numpy.typing import DTypeLike
 
 from ..core.checks import one_of, whole
+from ..core.shape import Array
 from .collate import as_tensor, empty_batch, promoted
 from .collated import Reads
 from .fields import FieldSpec, fields_of
 from .sequences import Sequential, check_fits, collate_error, collate_rest, integer_range, path_to, sequence, value_at
+from .vectors import Vectors, stored_vectors
 
 AnyType: TypeAlias = torch.dtype | DTypeLike
 
@@ -45,6 +47,8 @@ class _Pad:
         return Reads(self.keys, self.axis, self.max_length, self.pad_multiple)
 
     def _padded(self, samples: Sequence[Any], key: FieldSpec) -> tuple[torch.Tensor, ...]:
+        if self.axis in (0, -1) and (stored := stored_vectors(samples, key)) and (quick := self._at_once(stored, key)):
+            return quick
         rows = self._rows(samples, key)
         lengths = np.array([len(row) for row in rows])
         length = self.reads.padded(int(lengths.max()))
@@ -64,8 +68,25 @@ class _Pad:
         else:
             for at, row in enumerate(rows):
                 places[at, : len(row)] = row
-        mask = np.arange(length)[:: -1 if self.left else 1] < lengths[:, None]
+        return batch, torch.from_numpy(self._mask(lengths, length)), torch.from_numpy(lengths)
+
+    def _at_once(self, stored: Vectors, key: FieldSpec) -> tuple[torch.Tensor, ...] | None:
+        """The same, unless a sample must be cut, or its values checked against a narrower type."""
+        own, fill, longest = _torch_type(stored.dtype), _for_key(self.value, key) or 0, max(stored.lengths)
+        kind, length = _for_key(self.dtype, key) or _holding(own, fill), self.reads.padded(longest)
+        if longest > length or kind == torch.bfloat16 or promoted([own, kind]) != kind:
+            return None
+        batch, lengths = empty_batch((len(stored.files), length), kind), np.array(stored.lengths)
+        places, mask = batch.numpy(), self._mask(lengths, length)
+        places[:] = fill
+        places[mask] = stored.joined()
         return batch, torch.from_numpy(mask), torch.from_numpy(lengths)
+
+    def _mask(self, lengths: Array, length: int) -> Array:
+        """Samples × length: True where there is data."""
+        narrow = np.min_scalar_type(length)  # which compares several times quicker
+        places = np.arange(length, dtype=narrow)[:: -1 if self.left else 1]
+        return np.less(places, lengths.astype(narrow)[:, None])
 
     def _rows(self, samples: Sequence[Any], key: FieldSpec) -> list[Sequential]:
         """The samples' sequences, with the padded axis first."""
@@ -90,8 +111,7 @@ class _Pad:
         own = promoted(map(_torch_type, {row.dtype for row in rows if len(row)} or {rows[0].dtype}))
         asked: torch.dtype | None = _for_key(self.dtype, key)
         if asked is None:
-            # Tokens are often stored in the narrowest type, which may not hold the padding value.
-            return own if _holds(own, fill) else torch.int64 if _holds(torch.int64, fill) else torch.float64
+            return _holding(own, fill)
         if promoted([own, asked]) != asked:
             check_fits(rows, samples, key, asked)
         return asked
@@ -104,6 +124,11 @@ def _for_key(setting: Any, key: FieldSpec) -> Any:
 @functools.cache
 def _torch_type(kind: AnyType) -> torch.dtype:
     return kind if isinstance(kind, torch.dtype) else as_tensor(np.empty(0, kind)).dtype
+
+
+def _holding(own: torch.dtype, fill: float) -> torch.dtype:
+    """Tokens are often stored in the narrowest type, which may not hold the padding value."""
+    return own if _holds(own, fill) else torch.int64 if _holds(torch.int64, fill) else torch.float64
 
 
 def _holds(kind: torch.dtype, fill: float) -> bool:

@@ -27,11 +27,11 @@ class PatchCollate:
         samples, patch = samples_of(rows, "patch_collate"), self.patch
         pictures = [self._pixels(sample) for sample in samples]
         grids = [(len(picture) // patch, picture.shape[1] // patch) for picture in pictures]
-        starts, width = places(rows, [down * across for down, across in grids])
+        starts, _, width = places(rows, [down * across for down, across in grids])
         patches = empty_batch((len(rows), width, patch * patch * 3), torch.uint8)
         flat = patches.numpy().reshape(-1, patch, patch, 3)
         coordinates, numbers = np.zeros((len(flat), 2), np.int64), np.full(len(flat), -1)
-        for number, (picture, (down, across), start) in enumerate(zip(pictures, grids, starts)):
+        for number, (picture, (down, across), start) in enumerate(zip(pictures, grids, starts.tolist())):
             place = slice(start, start + down * across)
             cut = picture.reshape(down, patch, across, patch, 3).swapaxes(1, 2)
             flat[place].reshape(cut.shape)[:] = cut

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -54,8 +54,11 @@ def sequence(sample: Any, key: FieldSpec, argument: str) -> Sequential:
     return array
 
 
-def collate_rest(samples: Sequence[Any], keys: Iterable[FieldSpec]) -> dict[Any, Any]:
+def collate_rest(samples: Sequence[Any], keys: Sequence[FieldSpec]) -> dict[Any, Any]:
     """The other fields, collated. A field named as one of `keys` is None, and keeps its place."""
+    if set(map(type, samples)) == {dict} and (own := _own_fields(samples, keys)):
+        batch: dict[Any, Any] = dict_collate(samples, keep=own)
+        return {name: None if name in own else value for name, value in batch.items() if own.get(name, name) == name}
     rest = [dict(fields_of(sample)) for sample in samples]
     for key in keys:
         stored = f"{key}.npy"
@@ -69,6 +72,18 @@ def collate_rest(samples: Sequence[Any], keys: Iterable[FieldSpec]) -> dict[Any,
                     holder = holder[name]
                 holder[path[-1]] = None
     return dict(dict_collate(rest))
+
+
+def _own_fields(samples: Sequence[dict[Any, Any]], keys: Sequence[FieldSpec]) -> dict[Any, FieldSpec] | None:
+    """The key that each field stands for, where that is the same in all samples, so that none need be copied."""
+    names, own = set().union(*samples), {}
+    for key in keys:
+        if len(found := names & {key, f"{key}.npy"}) != 1 or samples[0].get(name := found.pop()) is None:
+            return None
+        if "." in str(key) and str(key).partition(".")[0] in names:  # it may also lead inside a dict
+            return None
+        own[name] = key
+    return own
 
 
 def check_fits(values: Sequence[Sequential], samples: Sequence[Any], key: FieldSpec, kind: torch.dtype) -> None:
