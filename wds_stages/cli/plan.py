@@ -1,4 +1,4 @@
-"""Show what buckets and a budget will do to your data, without decoding it."""
+"""Show what buckets, a budget or packing will do to your data, without decoding it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ..training.dry_run import plan_report
 from .buckets import make_buckets
 from .datasets import add_dataset_arguments, open_dataset
 from .options import add_shard_arguments, add_stage_arguments, make_stage, size_spec
+from .packs import add_pack_arguments, pack_stage, refuse_stray_options
 from .plot import plot_plan
 from .schedules import add_schedule_arguments, schedule_stage
 from .sizes_csv import read_sizes
@@ -22,17 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shard_arguments(parser, "shards, or one CSV with columns among height, width and length (or frames, duration)")
     add_stage_arguments(parser)
     add_schedule_arguments(parser)
+    add_pack_arguments(parser)
     add_dataset_arguments(parser)
     add = parser.add_argument
     add("--ranks", "--world-size", type=int, default=1)
     add("--workers", "--num-workers", type=int, default=0, help="on each rank, for the with_epoch value")
     add("--json", action="store_true", help="print the report as JSON")
-    add("--plot", nargs="?", const="plan.png", metavar="FILE", help="draw the sizes and buckets (default: plan.png)")
+    add("--plot", nargs="?", const="plan.png", metavar="FILE", help="draw the buckets or rows (default: plan.png)")
     add("--save-buckets", metavar="FILE", help="write the buckets as JSON, for ws.load_buckets")
     add("--encoding", help="for a CSV that is not Unicode, such as cp1252")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    refuse_stray_options(arguments)
     first = arguments.shards[0]
     if re.search(r"\.(csv|tsv|txt)(\.gz)?$", first, re.IGNORECASE):
         if len(arguments.shards) > 1:
@@ -41,8 +44,14 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         shards = opened = open_dataset(arguments)
         sizes = functools.cache(lambda: opened.some_sizes(size_spec(arguments.size)))
-    buckets: Any = None if arguments.schedule else make_buckets(arguments, sizes)
-    stage = schedule_stage(arguments) if arguments.schedule else make_stage(arguments, buckets)
+    buckets: Any = None
+    if arguments.pack is not None:
+        stage = pack_stage(arguments)
+    elif arguments.schedule:
+        stage = schedule_stage(arguments)
+    else:
+        buckets = make_buckets(arguments, sizes)
+        stage = make_stage(arguments, buckets, max_length=arguments.max_length, overlong=arguments.overlong)
     report = plan_report(shards or sizes(), stage, world_size=arguments.ranks, num_workers=arguments.workers)
     print(json.dumps(report.as_dict(), indent=1) if arguments.json else report)
     if arguments.save_buckets:

@@ -1,4 +1,4 @@
-"""Draws a dataset's sizes with its buckets on them."""
+"""Draws a dataset's sizes with its buckets on them, or some of its packed rows."""
 
 from __future__ import annotations
 
@@ -18,6 +18,10 @@ _DATA, _BUCKETS = "#4477aa", "#cc3311"
 def plot_plan(sizes: Sizes, report: Report, path: Path) -> None:
     figure = need("matplotlib.figure", "plot").Figure(figsize=(8, 6), dpi=110, layout="constrained")
     axes = figure.subplots()
+    if report.example_rows:
+        _rows(axes, report)
+        figure.savefig(path)
+        return
     if all(row.shape.hw == (1, 1) for row in report.buckets):
         _lengths(axes, sizes, report)
         waste = f"{report.padded:.1%} padded"
@@ -27,6 +31,16 @@ def plot_plan(sizes: Sizes, report: Report, path: Path) -> None:
     axes.set_title(f"{report.samples:,} samples in {len(report.buckets)} buckets: {waste}")
     axes.legend(loc="upper right")
     figure.savefig(path)
+
+
+def _rows(axes: Any, report: Report) -> None:
+    for number, lengths in enumerate(report.example_rows):
+        axes.barh(number, report.capacity, color=_BUCKETS, label="padding" * (not number))
+        parts = {"left": np.cumsum(lengths) - lengths, "edgecolor": "white", "linewidth": 0.8}
+        axes.barh(number, lengths, color=_DATA, label="samples" * (not number), **parts)
+    axes.set(xlabel="length", ylabel="rows from all through the epoch", yticks=[], xlim=(0, report.capacity))
+    axes.set_title(f"{report.rows:,} rows, {report.fill:.2%} full; balance {report.balance:.3f}")
+    axes.figure.legend(loc="outside lower right", ncols=2)
 
 
 def _lengths(axes: Any, sizes: Sizes, report: Report) -> None:

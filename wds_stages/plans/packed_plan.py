@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ..core.shape import Array, Shape, Sizes
-from .order import ranges
 from .plan import Plan
 from .share import Share
 
@@ -41,11 +40,16 @@ class PackedPlan(Plan):
             axis: own for axis in Shape._fields if (own := getattr(shapes, axis)) is not None
         }
 
-    def row_lengths(self, step: int, rank: int) -> list[list[float]]:
-        """The lengths of the real samples in each row of one batch."""
-        counts = self.row_counts[step, rank]
-        rows = self.samples[ranges(self.starts[step, rank][None], counts.sum()[None])]
-        return [row.tolist() for row in np.split(self.own_shapes.columns()[2][rows], np.cumsum(counts)) if len(row)]
+    def rows_made(self) -> int:
+        """In all the batches, with those that hold only a repeat."""
+        return int(np.count_nonzero(self._filled(...)))
+
+    def some_rows(self, count: int) -> list[list[float]]:
+        """The samples' lengths in each of at most so many rows, from all through the epoch."""
+        starts = (self.starts[:, :, None] + np.cumsum(self.row_counts, 2) - self.row_counts)[self.row_counts > 0]
+        stops, lengths = starts + self.row_counts[self.row_counts > 0], self.own_shapes.columns()[2]
+        chosen = np.unique(np.linspace(0, len(starts) - 1, count, dtype=int))
+        return [lengths[self.samples[starts[row] : stops[row]]].tolist() for row in chosen]
 
     def _filled(self, which: Any) -> Array:
         """The counts, with one repeat in each row that is lacking but must be there."""

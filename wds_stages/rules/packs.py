@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +28,7 @@ from .overlong import Overlong
 from .patch_grid import PatchGrid
 from .row_buffer import RowBuffer
 from .rule import NO_SIZE, REMAINDERS, Rule
+from .waste import Packing, Waste
 
 _ROWS_DRAWN = 8
 
@@ -202,6 +204,32 @@ class PackRule(Rule):
 
     def cost_of(self, shape: Shape) -> float:
         return checked_cost(self.cost, shape)
+
+    def waste(self, plan: Plan) -> Waste:
+        assert isinstance(plan, PackedPlan) and plan.population.true_sizes is not None
+        heights, widths, lengths = plan.own_shapes.take(plan.samples).columns()
+        high, wide, _ = plan.population.true_sizes.take(plan.samples).columns()
+        total = float(lengths.sum(dtype=np.float64))
+        least = max(total / self.capacity, len(lengths) / (self.max_samples or math.inf))
+        packing = Packing(
+            self.capacity,
+            rows=int(np.count_nonzero(plan.row_counts)),
+            least_rows=math.ceil(least - 1e-9),
+            fill=total / (plan.rows_made() * self.capacity),
+            example_rows=plan.some_rows(_ROWS_DRAWN),
+        )
+        upscaled = float(((heights > high) | (widths > wide)).mean())
+        return Waste(plan.costs, padded=1 - packing.fill, upscaled=upscaled, packing=packing)
+
+    def advice(self, report: Any) -> list[str]:
+        checks = [
+            (
+                report.padded > 0.1 and self.max_samples != 1,
+                f"much is padding; raise {'max_samples' if self.max_samples else 'the capacity'}, or use fewer ranks",
+            ),
+            (report.balance > 1.1, "ranks often wait for the dearest; use more rows in a batch, or fewer ranks"),
+        ]
+        return [text for wasteful, text in checks if wasteful]
 
     def _cost_of_length(self, length: float) -> float:
         return self.cost_of(Shape(length=int(length) if length % 1 == 0 else length))

@@ -11,6 +11,7 @@ import numpy as np
 from ..core.checks import one_of, whole
 from ..core.shape import Shape, as_shape
 
+RULES = ("siglip2", "qwen2vl")
 # SigLIP 2 halves the range of scales until it is under 1e-5. The same arithmetic gives the same grids.
 _LEAST_SCALE, _MOST_SCALE, _HALVINGS = 1e-5 / 10, 100.0, 24
 
@@ -36,7 +37,7 @@ class PatchGrid:
     def __post_init__(self) -> None:
         for name in ("patch", "merge", "max_patches", "min_patches"):
             object.__setattr__(self, name, whole(name, getattr(self, name)))
-        one_of("rule", self.rule, ("siglip2", "qwen2vl"))
+        one_of("rule", self.rule, RULES)
         if self.max_patches < (least := max(self.min_patches, self.merge**2)):
             raise ValueError(f"max_patches must be at least min_patches and merge², {least}, not {self.max_patches}")
 

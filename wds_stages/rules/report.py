@@ -15,6 +15,7 @@ from .epoch_length import streamed_length
 from .rule import HasRule, rule_of
 
 _ROWS_SHOWN = 48
+_COLUMNS = 64
 
 
 @dataclass
@@ -49,10 +50,18 @@ class Report:
     shards_in_20_steps: float | None = None  # on one rank
     bytes_per_byte: float | None = None  # read from a server, for each byte used
     parts: dict[Any, dict[str, float]] = field(default_factory=dict)  # of a mix
+    # And these of packs only.
+    capacity: float | None = None
+    rows: int | None = None  # over all ranks
+    least_rows: int | None = None  # that any packer needs
+    fill: float | None = None  # the share of the rows that real samples take
+    example_rows: list[list[float]] = field(default_factory=list)  # their samples' lengths
 
     @property
     def empty(self) -> float:
         """The share of the batches' slots that hold no real sample."""
+        if self.fill is not None:
+            return 1 - self.fill
         return 1 - sum(row.samples for row in self.buckets) / sum(row.batch_size * row.batches for row in self.buckets)
 
     def as_dict(self) -> dict[str, Any]:
@@ -60,14 +69,17 @@ class Report:
         return {**asdict(replace(self, buckets=[])), "buckets": rows}
 
     def __str__(self) -> str:
-        rows = sorted(sorted(self.buckets, key=lambda row: -row.samples)[:_ROWS_SHOWN], key=lambda row: row.shape)
-        lines = [f"{'bucket':>18} {'samples':>10} {'batch size':>11} {'batches':>9}"]
-        lines += [f"{describe(r.shape):>18} {r.samples:>10,} {r.batch_size:>11,} {r.batches:>9,}" for r in rows]
-        if len(rows) < len(self.buckets):
-            lines.append(f"{'':>6}and {len(self.buckets) - len(rows)} smaller buckets")
+        lines, packed = self._table(), {}
+        if self.capacity is not None:
+            lines = [_drawn(lengths, self.capacity) for lengths in self.example_rows]
+            packed = {
+                "rows": f"{self.rows:,} of {self.capacity:.10g} (the least possible is {self.least_rows:,})",
+                "fill": f"{self.fill:.2%}",
+            }
         facts = {
             "samples": f"{self.samples:,} ({self.dropped:,} dropped, {self.skipped:,} skipped)",
             "steps": f"{self.steps:,} an epoch on each of {self.world_size} rank(s)",
+            **packed,
             "with_epoch": f"{self.with_epoch:,} if streamed with {self.num_workers} worker(s)",
             **{name: f"{getattr(self, name):.2%}" for name in ("cropped", "padded", "upscaled", "repeated")},
             "balance": f"{self.balance:.3f} (the dearest rank over the mean)",
@@ -87,6 +99,26 @@ class Report:
                 )
         lines += ["", *(f"{name:<11}{text}" for name, text in facts.items())]
         return "\n".join(lines + [f"advice: {text}" for text in self.advice])
+
+    def _table(self) -> list[str]:
+        rows = sorted(sorted(self.buckets, key=lambda row: -row.samples)[:_ROWS_SHOWN], key=lambda row: row.shape)
+        lines = [f"{'bucket':>18} {'samples':>10} {'batch size':>11} {'batches':>9}"]
+        lines += [f"{describe(r.shape):>18} {r.samples:>10,} {r.batch_size:>11,} {r.batches:>9,}" for r in rows]
+        if len(rows) < len(self.buckets):
+            lines.append(f"{'':>6}and {len(self.buckets) - len(rows)} smaller buckets")
+        return lines
+
+
+def _drawn(lengths: list[float], capacity: float, width: int = _COLUMNS) -> str:
+    """One packed row, where neighbouring samples have different marks, and dots are padding.
+
+    >>> _drawn([4, 2, 1], 8, 16)
+    '|########====##..|    3 samples,  87.5% full'
+    """
+    middles = (np.arange(width) + 0.5) * capacity / width  # of the columns
+    owners, shown = np.unique(np.cumsum(lengths).searchsorted(middles), return_inverse=True)
+    marks = "".join("." if owners[at] == len(lengths) else "#="[at % 2] for at in shown.tolist())
+    return f"|{marks}| {len(lengths):>4} sample{'s,' if lengths[1:] else ', '} {sum(lengths) / capacity:>6.1%} full"
 
 
 def make_report(population: Population, stage: HasRule, world_size: int, num_workers: int) -> tuple[Report, Plan]:
@@ -116,6 +148,7 @@ def make_report(population: Population, stage: HasRule, world_size: int, num_wor
         skipped=len(refused),
         balance=float((waste.costs.max(1) / waste.costs.mean(1)).mean()),
         buckets=[BucketRow(f.shape, int(n), f.batch_size, int(b)) for f, n, b in zip(plan.forms, held, batches) if n],
+        **(waste.packing._asdict() if waste.packing else {}),
     )
     report.advice = [str(warning.message) for warning in caught] + rule.advice(report)
     if refused:

@@ -12,11 +12,22 @@ from ..plans.plan import Plan
 from .buckets.aspect_fit import cropped_share
 
 
+class Packing(NamedTuple):
+    """The rows of a plan that packs."""
+
+    capacity: float
+    rows: int  # those with a real sample
+    least_rows: int  # that any packer needs for the same samples
+    fill: float  # the share of all the batches' rows that real samples take
+    example_rows: list[list[float]]  # the lengths in some rows, from all through the epoch
+
+
 class Waste(NamedTuple):
     costs: Array  # steps × ranks
     cropped: float = 0.0  # the mean share of a picture
     padded: float = 0.0  # of the batches' length
     upscaled: float = 0.0  # of the samples
+    packing: Packing | None = None
 
 
 def picture_waste(plan: Plan, cost_of: Callable[[Shape], float]) -> Waste:

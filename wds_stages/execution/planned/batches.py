@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +23,13 @@ from .share_reader import ShareReader
 _STAND_INS = 256
 # The marks that tell one use of a sample from another, each of which has a generator of its own.
 _USES = ("copy", "piece")
+
+Named = TypeVar("Named", Item, Shape)
+
+
+def _tuples(kind: type[Named], *columns: Iterable[Any]) -> Iterator[Named]:
+    """`map(kind, *columns)`, given every field. A named tuple's own constructor is Python, and far slower."""
+    return map(tuple.__new__, itertools.repeat(kind), zip(*columns))  # type: ignore[arg-type]
 
 
 class PlannedBatches:
@@ -49,7 +57,7 @@ class PlannedBatches:
                 origins = [(name, use, *origin) for origin, use in zip(origins, marks[name])]
         frame = Frame(shape, len(real), self._rule.labels(step, share.lr_scales[row]))
         if "row" in marks:
-            shapes = list(map(Shape, *(marks.get(axis) or [1] * len(samples) for axis in Shape._fields)))
+            shapes = list(_tuples(Shape, *(marks.get(axis) or [1] * len(samples) for axis in Shape._fields)))
             frame = frame._replace(rows=share.marks["row"][share.rows(row)].tolist(), shapes=shapes)
         cuts = zip(marks["whole"], marks.get("piece") or itertools.repeat(0)) if "whole" in marks else None
         items = self._items(share.indices[front], samples, origins, cuts, frame, report=count > 0)
@@ -78,12 +86,17 @@ class PlannedBatches:
         self._source.complete(numbers, samples)
         columns, nothing = self._source.notes(numbers), itertools.repeat(None)
         notes = (dict(zip(columns, values)) for values in zip(*columns.values())) if columns else nothing
-        items = [
-            Item(sample, sample["__key__"], sample["__url__"], origin, note, cut)
-            if not isinstance(sample, Exception)
-            else self._lost(sample, report)
-            for sample, origin, note, cut in zip(samples, origins, notes, cuts or nothing)
-        ]
+        items: list[Item | None]
+        if set(map(type, samples)) == {dict}:
+            names = (map(itemgetter(name), samples) for name in ("__key__", "__url__"))
+            items = [*_tuples(Item, samples, *names, origins, notes, cuts or nothing, nothing)]
+        else:
+            items = [
+                self._lost(sample, report)
+                if isinstance(sample, Exception)
+                else Item(sample, sample["__key__"], sample["__url__"], origin, note, cut)
+                for sample, origin, note, cut in zip(samples, origins, notes, cuts or nothing)
+            ]
         items = self._finisher.verified(items, frame, report=report)
         if columns or self._before:
             items = [item and self._piped(number, item, report) for number, item in zip(numbers.tolist(), items)]
