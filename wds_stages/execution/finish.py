@@ -38,8 +38,8 @@ class Item(NamedTuple):
     key: Any
     url: Any
     origin: tuple[int | str, ...]
-    notes: Mapping[str, Any] | None = None  # what the batch says of it, besides its key and shard
     cut: tuple[float, int] | None = None  # where the rule cuts long samples: its whole length, and which piece this is
+    span: tuple[float, float] | None = None  # where that piece lies, once it is cut
     stored: Any = None  # the sample as it was measured, once `sample` is something else
 
     def again(self, piece: int) -> Item:
@@ -47,8 +47,8 @@ class Item(NamedTuple):
         return self._replace(sample=copy.copy(self.sample), origin=("piece", piece, *self.origin))
 
     def became(self, sample: Any) -> Item:
-        _, key, url, origin, notes, cut, stored = self
-        return Item(sample, key, url, origin, notes, cut, self.sample if stored is None else stored)
+        _, key, url, origin, cut, span, stored = self
+        return Item(sample, key, url, origin, cut, span, self.sample if stored is None else stored)
 
 
 class Frame(NamedTuple):
@@ -60,6 +60,7 @@ class Frame(NamedTuple):
     # Where a batch is rows of samples: each one's row, and the shapes of those that are no repeats.
     rows: Sequence[int] | None = None
     shapes: Sequence[Shape] | None = None
+    notes: Mapping[str, Sequence[Any]] | None = None  # what their source says of those samples, by name
 
     def shape_at(self, place: int) -> Shape:
         return self.shape if self.shapes is None else self.shapes[place]
@@ -130,13 +131,16 @@ class Finisher:
         Repeats fill the batch, and take the place of each None; in rows, only of those that leave a row empty.
         """
         self.failures.succeeded()
-        filled, marks, rows = _filled(items, real, frame)
-        samples, keys, urls, _, all_notes, *_ = zip(*filled)
+        places, marks, rows = _filled(items, real, frame)
+        filled: list[Any] = [items[at] for at in places]
+        samples, keys, urls, _, _, spans, _ = zip(*filled)
         batch = self.collate(list(samples) if rows is None else _in_rows(samples, marks, rows, frame.shape.length))
         self.counts.batches += 1
         self.counts.emitted += sum(marks)
         self.counts.repeated += len(marks) - sum(marks)
-        notes = {name: [each[name] for each in all_notes] for name in all_notes[0] or ()}
+        notes = {name: [values[at] for at in places] for name, values in (frame.notes or {}).items()}
+        if spans[0]:
+            notes["__span__"] = list(spans)
         if "__source__" in notes:
             self.counts.add(Counts(parts=Counter(itertools.compress(notes["__source__"], marks))))
         if not isinstance(batch, (dict, Mapping)):
@@ -156,7 +160,7 @@ class Finisher:
             if self._cutting and item.cut:
                 whole, piece = item.cut
                 span = self._cutting.span(whole, piece, functools.partial(generator, "span", self.seed, *item.origin))
-                item = item._replace(notes={**(item.notes or {}), "__span__": span})
+                item = item._replace(span=span)
                 sample = transform_span(item.sample, whole, span, (self.measure and self.measure.axis) or 0, transform)
             else:
                 sample = transform(item.sample) if transform else item.sample
@@ -218,19 +222,20 @@ def _overfills(length: float, planned: float) -> str:
     )
 
 
-def _filled(items: Sequence[Item | None], real: int, frame: Frame) -> tuple[list[Item], list[bool], list[int] | None]:
-    """The batch's items, whether each is real, and their rows."""
-    good, rows = list(filter(None, items)), None if frame.rows is None else list(frame.rows[: frame.total])
-    if len(good) == frame.total:
-        return good, [True] * real + [False] * (frame.total - real), rows
-    places = list(itertools.islice(itertools.cycle(items), frame.total))
-    kept = [(item or good[at % len(good)], at < real and item is not None, at) for at, item in enumerate(places)]
+def _filled(items: Sequence[Item | None], real: int, frame: Frame) -> tuple[list[int], list[bool], list[int] | None]:
+    """For each sample of the batch: its place among the items, whether it is real, and its row."""
+    rows = None if frame.rows is None else list(frame.rows[: frame.total])
+    if len(items) == frame.total and all(items):
+        return list(range(frame.total)), [True] * real + [False] * (frame.total - real), rows
+    good, slots = [at for at, item in enumerate(items) if item], list(range(frame.total))
+    own = [slot % len(items) if items[slot % len(items)] else None for slot in slots]
     if rows is not None:
-        taken = {row for row, item in zip(rows, places) if item}
+        taken = {row for row, place in zip(rows, own) if place is not None}
         firsts = {rows.index(row) for row in set(rows) - taken}
-        kept = [each for at, each in enumerate(kept) if places[at] or at in firsts]
-        rows = [rows[at] for *_, at in kept]
-    return [item for item, *_ in kept], [mark for _, mark, _ in kept], rows
+        slots = [slot for slot in slots if own[slot] is not None or slot in firsts]
+        rows = [rows[slot] for slot in slots]
+    places = [good[slot % len(good)] if (place := own[slot]) is None else place for slot in slots]
+    return places, [slot < real and own[slot] is not None for slot in slots], rows
 
 
 def _in_rows(samples: Sequence[Any], marks: Sequence[bool], rows: Sequence[int], capacity: float) -> Rows:

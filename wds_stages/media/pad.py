@@ -86,7 +86,8 @@ class _Pad:
         """Samples × length: True where there is data."""
         narrow = np.min_scalar_type(length)  # which compares several times quicker
         places = np.arange(length, dtype=narrow)[:: -1 if self.left else 1]
-        return np.less(places, lengths.astype(narrow)[:, None])
+        mask: Array = places < lengths.astype(narrow)[:, None]
+        return mask
 
     def _rows(self, samples: Sequence[Any], key: FieldSpec) -> list[Sequential]:
         """The samples' sequences, with the padded axis first."""

@@ -49,7 +49,7 @@ def classify(lengths: Array) -> tuple[Array, Histogram]:
     tops = np.zeros(len(counts))
     np.maximum.at(tops, codes, exact)
     used = counts > 0
-    numbers = (np.cumsum(used) - used).astype(np.min_scalar_type(used.sum()))
+    numbers: Array = (np.cumsum(used) - used).astype(np.min_scalar_type(used.sum()))
     return numbers[codes], Histogram(tops[used], counts[used])
 
 

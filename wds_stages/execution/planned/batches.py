@@ -29,7 +29,7 @@ Named = TypeVar("Named", Item, Shape)
 
 def _tuples(kind: type[Named], *columns: Iterable[Any]) -> Iterator[Named]:
     """`map(kind, *columns)`, given every field. A named tuple's own constructor is Python, and far slower."""
-    return map(tuple.__new__, itertools.repeat(kind), zip(*columns))  # type: ignore[arg-type]
+    return map(tuple.__new__, itertools.repeat(kind), zip(*columns))
 
 
 class PlannedBatches:
@@ -38,6 +38,7 @@ class PlannedBatches:
     def __init__(self, source: Source, before: Sequence[Pipe], rule: Rule, finisher: Finisher) -> None:
         self._source, self._before, self._rule, self._finisher = source, before, rule, finisher
         self._contents, self._twins = source.shards.contents, source.shards.twins
+        self._own_pipes = any(leaf.pipes for leaf in source.leaves())
 
     def __call__(self, reader: ShareReader, rows: range, first_step: int) -> Iterator[Any]:
         return (self._batch(reader, row, first_step + row) for row in rows)
@@ -55,7 +56,8 @@ class PlannedBatches:
         for name in _USES:
             if name in marks:
                 origins = [(name, use, *origin) for origin, use in zip(origins, marks[name])]
-        frame = Frame(shape, len(real), self._rule.labels(step, share.lr_scales[row]))
+        labels = self._rule.labels(step, share.lr_scales[row])
+        frame = Frame(shape, len(real), labels, notes=self._source.notes(share.indices[front]))
         if "row" in marks:
             shapes = list(_tuples(Shape, *(marks.get(axis) or [1] * len(samples) for axis in Shape._fields)))
             frame = frame._replace(rows=share.marks["row"][share.rows(row)].tolist(), shapes=shapes)
@@ -84,21 +86,20 @@ class PlannedBatches:
     ) -> list[Item | None]:
         """The samples as they go to the collate, with None for each that failed."""
         self._source.complete(numbers, samples)
-        columns, nothing = self._source.notes(numbers), itertools.repeat(None)
-        notes = (dict(zip(columns, values)) for values in zip(*columns.values())) if columns else nothing
+        nothing = itertools.repeat(None)
         items: list[Item | None]
         if set(map(type, samples)) == {dict}:
             names = (map(itemgetter(name), samples) for name in ("__key__", "__url__"))
-            items = [*_tuples(Item, samples, *names, origins, notes, cuts or nothing, nothing)]
+            items = [*_tuples(Item, samples, *names, origins, cuts or nothing, nothing, nothing)]
         else:
             items = [
                 self._lost(sample, report)
                 if isinstance(sample, Exception)
-                else Item(sample, sample["__key__"], sample["__url__"], origin, note, cut)
-                for sample, origin, note, cut in zip(samples, origins, notes, cuts or nothing)
+                else Item(sample, sample["__key__"], sample["__url__"], origin, cut)
+                for sample, origin, cut in zip(samples, origins, cuts or nothing)
             ]
         items = self._finisher.verified(items, frame, report=report)
-        if columns or self._before:
+        if self._own_pipes or self._before:
             items = [item and self._piped(number, item, report) for number, item in zip(numbers.tolist(), items)]
         return self._finisher.prepared(items, frame, report=report)
 
@@ -109,7 +110,7 @@ class PlannedBatches:
 
     def _piped(self, number: int, item: Item, report: bool) -> Item | None:
         try:
-            kept = piped(item.sample, [*self._source.pipes(number), *self._before] if item.notes else self._before)
+            kept = piped(item.sample, [*self._source.pipes(number), *self._before] if self._own_pipes else self._before)
         except NOT_THE_SAMPLE:
             raise
         except Exception as error:
@@ -148,7 +149,7 @@ class PlannedBatches:
             own, cuts = self._frame_for(stored[0], frame)
             items = self._items(numbers, stored, self._origins([shuffle], [shard], [position]), cuts, own, report=False)
             if items[0]:
-                return items, own
+                return items, own._replace(notes=self._source.notes(numbers))
         self._finisher.failures.finish()
         raise ValueError(
             f"sample {reader.name(int(share.indices[share.bounds[row]]))} and all its batch failed, and so did "

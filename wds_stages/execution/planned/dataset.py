@@ -101,7 +101,8 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         first = isinstance(step, Stage) and self.batching is None
         if first:
             require_kept_count(self.pipeline[1:], "between IndexedShards and the stage")
-            step = step.after_maps() if any(map(maps_values, self.pipeline[1:])) else step
+            before = [*(pipe for leaf in self.source.leaves() for pipe in leaf.pipes), *self.pipeline[1:]]
+            step = step.after_maps() if any(map(maps_values, before)) else step
         super().append(for_stored_fields(step))
         if first:
             self._replan()

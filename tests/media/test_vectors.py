@@ -1,0 +1,39 @@
+"""Collating stored files a batch at a time gives what collating their arrays gives."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+
+import wds_stages as ws
+from tests.helpers import npy
+from wds_stages.media.packed import Rows
+from wds_stages.media.vectors import stored_vectors
+
+COLLATES = [
+    ws.dict_collate_and_pad("ids"),
+    ws.dict_collate_and_pad("ids", value=-100, padding_side="left", pad_multiple=8),
+    ws.dict_collate_and_pad("ids", max_length=100, truncate=True, dtype=torch.int64),
+    ws.dict_collate_and_pad("ids", max_length=300, dtype="float32", axis=-1),
+    lambda samples: ws.pack_collate("ids", value=1)(Rows([samples[:2], samples[2:]], 300)),
+    lambda samples: ws.pack_collate("ids", flatten=True)([samples]),
+]
+
+
+@pytest.mark.parametrize("collate", COLLATES)
+@pytest.mark.parametrize("types", ["u1", "u2", "i4", "i8", "u4", ">i4", "u2 i4"])
+def test_files_give_what_arrays_give(collate, types):
+    kinds = types.split() * 4
+    arrays = [np.arange(2, n + 2).astype(kind) for n, kind in zip([3, 256, 0, 10], kinds)]
+    stored = [{"ids.npy": npy(array), "n": n} for n, array in enumerate(arrays)]
+    assert bool(stored_vectors(stored, "ids")) == (len(types) == 2)
+    expected = collate([{"ids": array, "n": n} for n, array in enumerate(arrays)])
+    torch.testing.assert_close(collate(stored), expected, rtol=0, atol=0)
+
+
+def test_any_odd_file_is_left_to_the_reader_of_single_ones():
+    good = npy(np.ones(12, np.int32))
+    np.lib.format.write_array(second := io.BytesIO(), np.ones(12, np.int32), (2, 0))
+    for odd in (good[:-4], good[:-1], good + b"1234", good[:20], npy(np.ones((12, 1), np.int32)), second.getvalue()):
+        assert stored_vectors([{"a": good}, {"a": odd}], "a") is stored_vectors([{"a": odd}], "a") is None
