@@ -104,6 +104,12 @@ def test_a_cut_array_goes_to_the_handler(tmp_path, source):
     assert batch["__real__"].sum() == 1 and [error.key for error in errors] == ["0001"]
 
 
+def test_bfloat16_comes_from_a_worker_as_stored(tmp_path):
+    shards = ws.IndexedShards(written(tmp_path, [{"pth": latent(0, torch.bfloat16)}] * 2))
+    (batch,) = ws.WebLoader(shards.compose(ws.bucket_batched(ExactBuckets(), batch_size=2)), num_workers=1)
+    torch.testing.assert_close(batch["pth"], torch.stack([latent(0, torch.bfloat16)] * 2), rtol=0, atol=0)
+
+
 def test_a_transform_is_given_tensors_of_its_own():
     def double(sample, shape, rng):
         return (sample[0].mul_(2),)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import wds_stages as ws
-from tests.helpers import all_keys, real_keys, size_table, write_samples
+from tests.helpers import all_keys, real_keys, size_table, streamed, write_samples
 from wds_stages import Multigrid, MultiScale, Shape
 
 BASE, MILESTONES = Shape(height=224, width=224, length=16), [0, 40, 65, 85, 100]
@@ -153,3 +153,15 @@ def test_progressive_of_one_stage_is_its_last():
     assert [
         (step.shape.hw, step.batch_size) for step in ws.Progressive(32, 64, 2, steps=5, stages=1).stages.values()
     ] == [((64, 64), 2)]
+
+
+def test_streamed_progressive_resumes_in_the_middle_of_a_stage(tmp_path):
+    schedule, urls = ws.Progressive(32, 96, 2, steps=12, stages=3), write_samples(tmp_path, [{"a": b""}] * 60, 2)
+    first, second = (
+        ws.WebLoader(streamed(urls, resampled=True).compose(ws.multiscale_batched(schedule)), steps=7) for _ in range(2)
+    )
+    batches = list(itertools.islice(first, 5))
+    second.load_state_dict(first.state_dict())
+    batches += [*second, *second]
+    found = [(batch["__step__"], batch["__shape__"].height, len(batch["a"])) for batch in batches]
+    assert found == [(step, *each) for step, each in enumerate([(32, 18)] * 4 + [(64, 4)] * 4 + [(96, 2)] * 6)]

@@ -15,8 +15,9 @@ from ..core.checks import whole
 from ..core.seeds import generator
 from .encode import encode_samples
 from .folder import Folder
+from .rows import table_files
 from .tars import Encoded, Tars, Written
-from .tokens import TokenRows, table_files
+from .tokens import TokenRows
 
 # A streamed pipeline needs a shard for each worker of each rank, so a small dataset gets small shards.
 _LEAST_SHARDS = 16

@@ -5,7 +5,6 @@ from __future__ import annotations
 import bisect
 import copy
 import itertools
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from ...core.checks import one_of, positive, whole
 from ...core.seeds import generator
 from ...core.shape import Array, Measures, Shape, Sizes, as_shape, as_sizes
 from .aspect_fit import least_cropping
+from .aspect_lists import area_shapes, sdxl_shapes
 from .quotas import draw_by_quota, kinds_of
 from .saved import Saveable
 from .tiers import AreaTier, ListedTier, Tier
@@ -110,18 +110,13 @@ class AspectBuckets(Saveable):
             options["weights"] = [weight for _, weight in sorted(zip(given, _weights(weights, len(given))))]
         if not upscale:
             return cls(areas=areas, step=step, **options)
-        low = max(1, math.isqrt(int(areas[0])) // 2 // step) * step if min_side is None else whole("min_side", min_side)
-        high = max(low, math.isqrt(int(4 * areas[-1])) // step * step) if max_side is None else max_side
-        high = whole("max_side", high, low)
-        entries = [(tier, s) for tier, a in enumerate(areas) for s in _within(a, low, high, step)]
+        entries = area_shapes(areas, min_side, max_side, step)
         return cls([shape for _, shape in entries], tiers=[tier for tier, _ in entries], **options)
 
     @classmethod
     def sdxl(cls) -> AspectBuckets:
         """The 40 shapes that SDXL was trained on."""
-        sides = range(512, 2049, 64)
-        near = [(h, w) for h in sides for w in sides if 0.9 * 1024**2 <= h * w <= 1024**2]
-        return cls(pair for pair in near if pair != (1344, 704))
+        return cls(sdxl_shapes())
 
     @classmethod
     def fit(cls, sizes: Sizes | Iterable[Shape], *, count: int, area: float, step: int = 64) -> AspectBuckets:
@@ -260,18 +255,3 @@ def _weights(weights: Iterable[float], count: int) -> list[float]:
     if not any(checked):
         raise ValueError(f"at least one of the weights must be above zero, not {checked}")
     return checked
-
-
-def _within(area: float, low: int, high: int, step: int) -> set[tuple[int, int]]:
-    pairs = set()
-    for side in range(low, high + 1, step):
-        other = min(high, step * int(area // (side * step)))
-        if other >= low:
-            pairs |= {(side, other), (other, side)}
-    if not pairs:
-        raise ValueError(
-            f"no shape with sides from {low} to {high} fits in an area of {area}; "
-            "area counts pixels, so pass 512 * 512 rather than 512, or lower min_side"
-        )
-    square = min(high, math.isqrt(int(area)) // step * step)
-    return pairs | {(square, square)} if square >= low else pairs
