@@ -15,7 +15,10 @@ LONGEST = 40
 
 
 class Row(NamedTuple):
-    """A sample has `jpg`, `input_ids.npy` of `length` tokens, `latent.npy`, `cls` and `json` (score, lang)."""
+    """A sample has `jpg`, `input_ids.npy` of `length` tokens, `latent.npy`, `cls` and `json` (score, lang).
+
+    Where it is `broken`, the first three cannot be decoded.
+    """
 
     key: str
     part: str
@@ -24,6 +27,7 @@ class Row(NamedTuple):
     length: int
     score: int
     lang: str
+    broken: bool
 
 
 @dataclass
@@ -36,7 +40,7 @@ class Data:
     rows: list
 
 
-def write_data(folder, count, shards):
+def write_data(folder, count, shards, broken_every=0):
     rng, rows, urls = np.random.default_rng(0), [], {}
     pictures = [encode(smooth(*sides)) for sides in SIDES]
     for part, samples in (("a", count), ("b", count // 2)):
@@ -44,7 +48,9 @@ def write_data(folder, count, shards):
             members = []
             for number in numbers:
                 sides, length, score = rng.integers([0, 3, 0], [len(SIDES), LONGEST + 1, 10]).tolist()
-                rows.append(row := Row(f"{part}{number:04d}", part, *SIDES[sides], length, score, "xyy"[number % 3]))
+                broken = bool(broken_every and number % broken_every == 1)
+                row = Row(f"{part}{number:04d}", part, *SIDES[sides], length, score, "xyy"[number % 3], broken)
+                rows.append(row)
                 fields = {
                     "jpg": pictures[sides],
                     "input_ids.npy": npy(np.arange(1, length + 1, dtype=np.int32)),
@@ -52,6 +58,7 @@ def write_data(folder, count, shards):
                     "cls": b"%d" % (number % 3),
                     "json": json.dumps({"score": score, "lang": row.lang}).encode(),
                 }
+                fields |= dict.fromkeys(list(fields)[:3] * broken, b"broken")
                 members += [(f"{row.key}.{name}", value) for name, value in fields.items()]
             (path := folder / f"{part}-{shard:02d}.tar").write_bytes(tar_bytes(members))
             urls.setdefault(part, []).append(str(path))

@@ -6,7 +6,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import compress, islice
 
 import numpy as np
 
@@ -27,9 +27,10 @@ class Pipeline:
     between: Callable = lambda dataset: dataset
     lost: frozenset = frozenset()
 
-    def loader(self, rank, world_size, workers=0):
+    def loader(self, rank, world_size, workers=0, steps=None):
         source = self.source.make(self.data, rank=rank, world_size=world_size, **self.source_options)
-        return ws.WebLoader(self.between(source).compose(self.rule.make(**self.stage_options)), num_workers=workers)
+        dataset = self.between(source).compose(self.rule.make(**self.stage_options))
+        return ws.WebLoader(dataset, num_workers=workers, steps=steps)
 
     def loaders(self, world_size):
         return [self.loader(rank, world_size) for rank in range(world_size)]
@@ -120,18 +121,26 @@ def check_same_batches(loader, state, expected):
     assert [essence(batch) for batch in loader] == [essence(batch) for batch in expected]
 
 
-def check_other_ranks(pipeline, loaders, state, ranks, done):
-    """Guarantee 4, for a state taken `done` steps into the batches `ranks`."""
-    before, rest = [batch for rank in ranks for batch in rank[:done]], []
-    for loader in loaders:
-        loader.load_state_dict(state)
-        rest.append(list(loader))
-    assert len(set(map(len, rest))) == 1, "the ranks take unequal steps after the resume"
-    after = [batch for rank in rest for batch in rank]
-    check_budget(pipeline, after)
-    check_counts(pipeline, before + after)
+def check_other_ranks(pipeline, world_sizes, state, ranks, done):
+    """Guarantee 4, for a state taken `done` steps into the batches `ranks`.
+
+    Each world size takes half of what is left of the epoch, and the last takes it all.
+    """
+    seen = [batch for rank in ranks for batch in rank[:done]]
+    for leg, world_size in enumerate(world_sizes, 1):
+        loaders = pipeline.loaders(world_size)
+        for loader in loaders:
+            loader.load_state_dict(state)
+        (left,) = {len(loader) - loader.step for loader in loaders}
+        steps = left // 2 if leg < len(world_sizes) else None
+        taken = [list(islice(loader, steps)) for loader in loaders]
+        assert set(map(len, taken)) == {left if steps is None else steps}, "the steps after the resume are not as promised"
+        (state,) = map(json.loads, {json.dumps(loader.state_dict()) for loader in loaders})
+        seen += [batch for rank in taken for batch in rank]
+    check_budget(pipeline, seen)
+    check_counts(pipeline, seen)
     if not (pipeline.rule.endless or pipeline.drops):
-        assert _uses(before + after) == _uses([batch for rank in ranks for batch in rank])
+        assert _uses(seen) == _uses([batch for rank in ranks for batch in rank])
 
 
 def _uses(batches):

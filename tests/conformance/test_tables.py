@@ -30,7 +30,7 @@ def check_guarantees(pipeline):
         guarantees.check_same_batches(loaders[rank], state, first[rank][done:] or second[rank])
     for world_size, done in ((3, len(states) // 2), (1, len(states) - 1)):
         if done:
-            guarantees.check_other_ranks(pipeline, pipeline.loaders(world_size), states[done - 1], first, done)
+            guarantees.check_other_ranks(pipeline, [world_size], states[done - 1], first, done)
 
 
 @pytest.mark.parametrize("source", list(SOURCES)[1:])

@@ -1,0 +1,60 @@
+"""A random pipeline keeps the five guarantees, or is refused for a fault that it was given.
+
+`PIPELINES=0:2000 pytest tests/conformance/test_drawn.py` tries other seeds.
+"""
+
+import itertools
+import os
+import re
+
+import pytest
+
+from tests.conformance import guarantees
+from tests.conformance.drawn import draw_case, write_all
+from tests.conformance.guarantees import essence
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SEEDS = range(*map(int, os.environ.get("PIPELINES", "0:60").split(":")))
+
+
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    return write_all(tmp_path_factory.mktemp("drawn"))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_pipeline(seed, written, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # webdataset pauses after each warning
+    case = draw_case(seed, written)
+    print(case.program)
+    excuses = case.faults + case.excuses
+    try:
+        for world_size in case.legs:
+            len(case.pipeline.loader(0, world_size))
+        # What is not refused by now may fail on a bad sample, but on nothing else.
+        excuses = [cause for cause in excuses if cause.startswith("sample")]
+        check(case)
+    except ValueError as error:
+        if not any(re.search(cause, str(error)) for cause in excuses):
+            raise
+    else:
+        assert not case.faults, "it was not refused"
+
+
+def check(case):
+    pipeline, rng, world_size = case.pipeline, case.rng, case.legs[0]
+    first, second, states = guarantees.check_epochs(pipeline, pipeline.loaders(world_size))
+
+    rank, done = rng.randrange(world_size), rng.randint(1, len(states))
+    loader = pipeline.loader(rank, world_size, case.workers)
+    guarantees.check_same_batches(loader, states[done - 1], first[rank][done:] or second[rank])
+
+    if len(states) > 1:
+        done = rng.randrange(1, len(states))
+        guarantees.check_other_ranks(pipeline, case.legs[1:], states[done - 1], first, done)
+
+    if not pipeline.rule.endless:
+        both, short = first[rank] + second[rank], pipeline.loader(rank, world_size, steps=case.steps)
+        passes = itertools.chain.from_iterable(itertools.repeat(short))
+        assert list(map(essence, itertools.islice(passes, len(both)))) == list(map(essence, both))
+        assert short.epoch == len(both) // case.steps
