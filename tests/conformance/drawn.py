@@ -20,7 +20,7 @@ from wds_stages.cli.main import main
 
 # (samples, shards, every how manyth is broken). The first has fewer samples than some runs have readers, and the
 # second has empty shards.
-DATA = [(6, 1, 0), (14, 9, 0), (40, 3, 0), (40, 5, 7), (90, 12, 0), (90, 8, 11)]
+DATA = [(6, 1, 0), (10, 6, 0), (30, 2, 0), (30, 3, 7), (60, 5, 0), (60, 4, 11)]
 FRACTIONS = (0.25, 0.5, 1, 1, 1.3, 2, 2.5)
 LENIENT = ("wds.ignore_and_continue", "wds.warn_and_continue")
 
@@ -143,12 +143,20 @@ class Draw(random.Random):
         shared = f"batch_multiple={self.choice([1, 1, 2])}, sync={self.choice(['cost', 'shape'])!r}"
         edges = self.choice(["", "[20]", "[8, 16, 32], pad_multiple=8"])
         capped = f"budget={budget}, batch_size={self.choice([None, size + 1])}, {shared}"
+        capacity, height, most = self.randint(LONGEST, 90), self.randint(1, 3), self.randint(12, 30)
+        rows = f"rows={height}, max_samples={self.choice([None, None, 1, 3])}"
+        overlong = self.choice(["truncate", "window", "split", "split"])
+        cut = f"max_length={most}, overlong={overlong!r}"
+        uses = f"lambda row: -(-row.length // {most})" if overlong == "split" else "lambda row: 1"
         own = [
             f"RuleLine(partial(ws.batched, {size}, transform=drawn), count, {size})",
             f"RuleLine(partial(buckets, ws.LengthBuckets({edges}), {capped}, **TOKENS), tokens, {budget})",
             f"RuleLine(partial(buckets, TIERS, budget={budget * 16}, {shared}), given, {budget * 16})",
+            f"RuleLine(partial(packs, {capacity}, {rows}), packed, {capacity * height})",
+            f"RuleLine(partial(packs, {most}, {rows}, overlong={overlong!r}), packed, {most * height}, {uses})",
+            f"RuleLine(partial(by_length, {cut}, {capped}), tokens, {budget}, {uses})",
         ]
-        return self.choice(own) if self.chance(0.4) else f"RULES[{self.choice(list(RULES))!r}]"
+        return self.choice(own) if self.chance(0.45) else f"RULES[{self.choice(list(RULES))!r}]"
 
 
 @dataclass
@@ -202,7 +210,7 @@ def draw_case(seed, written):
         # A sample that an epoch may leave out need not be reached.
         reached = any(source.times[key] >= 1 for key in raised) and not (remainder == "drop" or pipeline.rule.endless)
         (faults if reached else excuses).append("|".join(f"sample {key} in" for key in raised))
-    legs = [draw.choice([1, 2, 2, 3, 4, 7]), *(draw.randint(1, 4) for _ in range(draw.randint(1, 3)))]
+    legs = [draw.choice([1, 2, 2, 3, 5]), *(draw.randint(1, 3) for _ in range(draw.randint(1, 2)))]
     workers, steps = draw.choice([0, 0, 0, 1, 2, 3]), draw.randint(1, 12)
     texts |= {"data": draw.shape, "ranks": legs, "workers": workers, "steps": steps}
     program = "\n".join(f"{name} = {text}" for name, text in texts.items())

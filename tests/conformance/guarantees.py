@@ -143,6 +143,19 @@ def check_other_ranks(pipeline, world_sizes, state, ranks, done):
         assert _uses(seen) == _uses([batch for rank in ranks for batch in rank])
 
 
+def check_all(pipeline):
+    """Guarantees 1 to 4, with a resume at every step."""
+    loaders = pipeline.loaders(2)
+    first, second, states = check_epochs(pipeline, loaders)
+    assert [essence(batch) for batch in first[0]] != [essence(batch) for batch in second[0]]
+    for done, state in enumerate(states, 1):
+        rank = done % 2
+        check_same_batches(loaders[rank], state, first[rank][done:] or second[rank])
+    for world_size, done in ((3, len(states) // 2), (1, len(states) - 1)):
+        if done:
+            check_other_ranks(pipeline, [world_size], states[done - 1], first, done)
+
+
 def _uses(batches):
     spans = real(batches, "__span__") if "__span__" in batches[0] else ()
     return Counter(real(batches)), Counter(zip(real(batches), map(tuple, spans)))

@@ -9,6 +9,7 @@ import re
 
 import pytest
 
+import wds_stages as ws
 from tests.conformance import guarantees
 from tests.conformance.drawn import draw_case, write_all
 from tests.conformance.guarantees import essence
@@ -27,16 +28,15 @@ def test_a_random_pipeline(seed, written, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # webdataset pauses after each warning
     case = draw_case(seed, written)
     print(case.program)
-    excuses = case.faults + case.excuses
     try:
-        for world_size in case.legs:
-            len(case.pipeline.loader(0, world_size))
-        # What is not refused by now may fail on a bad sample, but on nothing else.
-        excuses = [cause for cause in excuses if cause.startswith("sample")]
         check(case)
     except ValueError as error:
-        if not any(re.search(cause, str(error)) for cause in excuses):
+        if not any(re.search(cause, str(error)) for cause in case.faults + case.excuses):
             raise
+        # Only a bad sample may wait until it is reached.
+        if not isinstance(error, ws.SampleError):
+            with pytest.raises(type(error)):
+                [len(case.pipeline.loader(0, world_size)) for world_size in case.legs]
     else:
         assert not case.faults, "it was not refused"
 

@@ -21,29 +21,17 @@ FINITE = [name for name, line in RULES.items() if not line.endless]
 EACH_LINE = [(rule, "plain") for rule in RULES] + [("length edges", source) for source in list(SOURCES)[1:]]
 
 
-def check_guarantees(pipeline):
-    loaders = pipeline.loaders(2)
-    first, second, states = guarantees.check_epochs(pipeline, loaders)
-    assert [essence(batch) for batch in first[0]] != [essence(batch) for batch in second[0]]
-    for done, state in enumerate(states, 1):
-        rank = done % 2
-        guarantees.check_same_batches(loaders[rank], state, first[rank][done:] or second[rank])
-    for world_size, done in ((3, len(states) // 2), (1, len(states) - 1)):
-        if done:
-            guarantees.check_other_ranks(pipeline, [world_size], states[done - 1], first, done)
-
-
 @pytest.mark.parametrize("source", list(SOURCES)[1:])
 @pytest.mark.parametrize("rule", RULES)
 def test_every_pair(rule, source, small):
     remainder = REMAINDERS[zlib.crc32(f"{rule} {source}".encode()) % 2]
-    check_guarantees(Pipeline(small, RULES[rule], SOURCES[source], {"remainder": remainder}))
+    guarantees.check_all(Pipeline(small, RULES[rule], SOURCES[source], {"remainder": remainder}))
 
 
 @pytest.mark.parametrize("remainder", REMAINDERS)
 @pytest.mark.parametrize("rule", RULES)
 def test_every_remainder(rule, remainder, small):
-    check_guarantees(Pipeline(small, RULES[rule], SOURCES["plain"], {"remainder": remainder}))
+    guarantees.check_all(Pipeline(small, RULES[rule], SOURCES["plain"], {"remainder": remainder}))
 
 
 @pytest.mark.parametrize(("rule", "source"), EACH_LINE)
