@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import pickle
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,7 @@ from tests.helpers import (
 )
 from wds_stages.plans.by_block import BlockCourse
 from wds_stages.plans.position import Position
+from wds_stages.storage import scratch
 
 
 def on_ranks(urls, ranks, stage):
@@ -193,12 +195,22 @@ def test_the_launcher_of_lightning_cannot_make_every_rank_rank_0(shards):
         len(ws.IndexedShards(shards))
 
 
-def test_temporary_files_go_at_exit_and_after_a_kill(shards, tmp_path):
-    script = f"import os, wds_stages as ws; shards = ws.IndexedShards({shards}); len(shards); "
-    run("-c", script + "os._exit(0)", TMPDIR=str(tmp_path))
-    assert len(list(tmp_path.glob("wds-stages-*"))) == 1
-    run("-c", script, TMPDIR=str(tmp_path))
-    assert list(tmp_path.glob("wds-stages-*")) == []
+@pytest.mark.parametrize("end", ["pass", "os._exit(0)"])
+def test_temporary_files_go_at_exit_and_after_a_kill(end, shards, tmp_path):
+    script = f"import os, wds_stages as ws; len(shards := ws.IndexedShards({shards})); print(os.listdir('.')); {end}"
+    assert "wds-stages-" in run("-c", script, cwd=tmp_path, warm=True, TMPDIR=str(tmp_path))
+    deadline = time.monotonic() + 20
+    while list(tmp_path.glob("wds-stages-*")):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_what_a_crash_of_the_machine_left_goes_with_the_next_run(shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    ended = int(run("-c", "import os; print(os.getpid())"))
+    (left := tmp_path / f"{scratch._prefix()}{ended}-left").mkdir()
+    len(ws.IndexedShards(shards))
+    assert not left.exists()
 
 
 def test_workers_on_different_passes_do_not_remove_a_plan_in_the_making(shards):
