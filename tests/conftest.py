@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import wds_stages as ws
+from tests import loopback
 from tests.helpers import image_samples, shared, write_samples
 from tests.servers import CREDENTIALS, find_weed, s3_client, s3_server
 
@@ -19,12 +20,23 @@ torch.set_num_threads(1)
 # A loader that is collected with a traceback waits this long for each worker.
 torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 1.0
 # Workers of a fork server get their dataset by pickle and inherit nothing, as spawned ones do, but start at once.
-multiprocessing.set_forkserver_preload(["tests.helpers", "wds_stages.api"])
+multiprocessing.set_forkserver_preload(["tests.loopback", "tests.helpers", "wds_stages.api"])
 
 # The tests make and remove thousands of folders, and a disk can take 50 ms over each.
 _MEMORY = "/dev/shm"
 if "TMPDIR" not in os.environ and os.access(_MEMORY, os.W_OK) and shutil.disk_usage(_MEMORY).free > 4 << 30:
     os.environ["TMPDIR"] = tempfile.tempdir = _MEMORY
+# A proxy on this machine would carry a request past the guard.
+for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+    del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def loopback_only():
+    """The guard's own error may end in a thread, unseen."""
+    yield
+    hosts, loopback.STOPPED[:] = loopback.STOPPED[:], []
+    assert not hosts, f"requests were about to go to {hosts}"
 
 
 @pytest.fixture(autouse=True)

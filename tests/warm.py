@@ -20,9 +20,10 @@ import tempfile
 import traceback
 from pathlib import Path
 
-ALWAYS = ["torch.distributed.run", "tests.helpers", "wds_stages.api"]
-# What to import first, when a program's text holds one of these words.
+ALWAYS = ["tests.loopback", "torch.distributed.run", "tests.helpers", "wds_stages.api"]
+# What to import first, when a program's text or the name of a variable of its environment holds one of these words.
 WHEN_NAMED = {
+    "AWS_ENDPOINT_URL": "s3fs",
     "optim": "torch._dynamo",
     "DistributedDataParallel": "torch._dynamo",
     "lightning": "lightning",
@@ -40,7 +41,7 @@ class Process:
         if environment.get("TMPDIR") == os.environ.get("TMPDIR"):
             environment = environment | {"TMPDIR": scratch}  # what a killed program leaves goes with the server
         files = [Path(cwd, each) for each in arguments if each.endswith(".py") and each != __file__]
-        text = " ".join([*arguments, *(file.read_text() for file in files if file.exists())])
+        text = " ".join([*arguments, *environment, *(file.read_text() for file in files if file.exists())])
         modules = ALWAYS + [module for word, module in WHEN_NAMED.items() if word in text]
         self.args, self.returncode = arguments, None
         self._output = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
