@@ -9,13 +9,11 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import webdataset as wds
-
 import wds_stages as ws
 from tests.conformance import tables
-from tests.conformance.data import LONGEST, Data, write_data
+from tests.conformance.data import LONGEST, write_data
 from tests.conformance.guarantees import Pipeline
-from tests.conformance.tables import RULES, RuleLine, SourceLine
+from tests.conformance.tables import RULES, SourceLine
 from wds_stages.cli.main import main
 
 # (samples, shards, every how manyth is broken). The first has fewer samples than some runs have readers, and the

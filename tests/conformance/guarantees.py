@@ -134,7 +134,9 @@ def check_other_ranks(pipeline, world_sizes, state, ranks, done):
         (left,) = {len(loader) - loader.step for loader in loaders}
         steps = left // 2 if leg < len(world_sizes) else None
         taken = [list(islice(loader, steps)) for loader in loaders]
-        assert set(map(len, taken)) == {left if steps is None else steps}, "the steps after the resume are not as promised"
+        assert set(map(len, taken)) == {left if steps is None else steps}, (
+            "the steps after the resume are not as promised"
+        )
         (state,) = map(json.loads, {json.dumps(loader.state_dict()) for loader in loaders})
         seen += [batch for rank in taken for batch in rank]
     check_budget(pipeline, seen)

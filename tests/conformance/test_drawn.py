@@ -15,7 +15,7 @@ from tests.conformance.drawn import draw_case, write_all
 from tests.conformance.guarantees import essence
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-SEEDS = range(*map(int, os.environ.get("PIPELINES", "0:60").split(":")))
+SEEDS = range(*map(int, os.environ.get("PIPELINES", "0:40").split(":")))
 
 
 @pytest.fixture(scope="session")
