@@ -13,6 +13,7 @@ from importlib.metadata import version
 COMMANDS = {
     "write": "pack a folder of media, or a table of tokens, into shuffled, indexed shards",
     "index": "build the shards' indexes, and a manifest, ahead of a run",
+    "check": "decode every sample, and list the bad ones",
     "plan": "show what buckets, a budget or packing will do to your data, without decoding it",
     "preview": "save real batches of images or video as a contact sheet",
 }
