@@ -1,0 +1,226 @@
+"""Jobs for ShardTrainer, on two ranks or in the tests' own process."""
+
+import contextlib
+import logging
+from functools import partial
+
+import numpy as np
+import torch
+import transformers
+from transformers import TrainerCallback, TrainingArguments
+
+import wds_stages as ws
+from tests.helpers import real_keys
+from tests.training.tokens import VOCABULARY, run_jobs, token_data, token_stage
+from wds_stages.huggingface import ShardTrainer, ShardTrainerMixin
+
+transformers.logging.set_verbosity(logging.ERROR)
+transformers.logging.disable_progress_bar()
+SMALL = {"vocab_size": VOCABULARY, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+RATE = 0.1
+
+
+def model_of(kind, dropout=0.0):
+    """Llama divides by `num_items_in_batch`, GPT-2 does and Trainer miscounts its labels, and BERT ignores it."""
+    torch.manual_seed(0)
+    if kind == "llama":
+        config = transformers.LlamaConfig(**SMALL, intermediate_size=8, attention_dropout=dropout, use_cache=False)
+        return transformers.LlamaForCausalLM(config)
+    if kind == "gpt2":
+        config = transformers.GPT2Config(**SMALL, n_positions=32, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+        return transformers.GPT2LMHeadModel(config)
+    config = transformers.BertConfig(
+        **SMALL, intermediate_size=8, hidden_dropout_prob=0, attention_probs_dropout_prob=0, num_labels=1
+    )
+    return transformers.BertForSequenceClassification(config)
+
+
+def scored(sample, shape, rng):
+    return {"input_ids": sample["npy"].astype(np.int32), "label": np.float32(sample["npy"][0] / 10)}
+
+
+def data_for(kind, folder, **options):
+    if kind == "bert":
+        options |= {"transform": scored, "collate": ws.dict_collate_and_pad("input_ids")}
+    return token_data(folder, **{"budget": 40, "remainder": "pad"} | options)
+
+
+def tokens_only(sample, shape, rng):
+    """As a tokenizer leaves them: a mask, and no labels."""
+    return {"input_ids": sample["npy"].astype(np.uint16), "attention_mask": np.ones(len(sample["npy"]), int)}
+
+
+def mixed(folder):
+    parts = {"twice": f"{folder}/part-000.tar", "once": f"{folder}/part-{{001..002}}.tar"}
+    return ws.mix({name: ws.IndexedShards(urls) for name, urls in parts.items()}, repeats={"twice": 2})
+
+
+def batched():
+    collate = ws.dict_collate_and_pad(["input_ids", "attention_mask"])
+    return ws.batched(4, transform=tokens_only, collate=collate, remainder="pad")
+
+
+def packed(**options):
+    return ws.pack_batched(20, rows=2, transform=tokens_only, collate=ws.pack_collate(**options), remainder="pad")
+
+
+# Each is a model, a source and a stage.
+STAGES = {
+    "batched": ("llama", ws.IndexedShards, batched),
+    "labels padded with 0": (
+        "gpt2",
+        mixed,
+        partial(token_stage, budget=40, collate=ws.dict_collate_and_pad(["input_ids", "labels"])),
+    ),
+    "packs": ("gpt2", ws.IndexedShards, packed),
+    "flattened packs": ("llama", ws.IndexedShards, partial(packed, flatten=True)),
+    "packs of a mix": ("llama", mixed, packed),
+}
+
+
+def arguments(out, kind=TrainingArguments, **options):
+    """Plain gradient descent, so that a step shows its gradient."""
+    plain = {"optim": "sgd", "learning_rate": RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    quiet = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "logging_strategy": "no"}
+    return kind(str(out), **plain | quiet | {"num_train_epochs": 1} | options)
+
+
+class Noting:
+    """`steps` gets each optimizer step's real keys, and `repeats` the count of the others."""
+
+    repeats = 0
+
+    def get_batch_samples(self, *args):
+        batches, count = super().get_batch_samples(*args)
+        vars(self).setdefault("steps", []).append(real_keys(batches))
+        self.repeats += sum(int((~batch["__real__"]).sum()) for batch in batches)
+        return batches, count
+
+    def log(self, logs, *args):
+        with contextlib.redirect_stdout(None):
+            super().log(logs, *args)
+
+
+class Trainer(Noting, ShardTrainer):
+    pass
+
+
+class StopAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            control.should_save = control.should_training_stop = True
+
+
+def weights(model):
+    return torch.cat([each.detach().flatten() for each in model.parameters()]).tolist()
+
+
+def trained(trainer, **options):
+    output = trainer.train(**options)
+    steps = getattr(trainer, "steps", [])
+    return {"steps": steps, "weights": weights(trainer.model), "repeats": trainer.repeats, "loss": output.training_loss}
+
+
+def gradients(folder, out):
+    args = partial(arguments, out, gradient_accumulation_steps=2)
+    kinds = ("llama", "gpt2", "bert")
+    return {kind: trained(Trainer(model_of(kind), args(), train_dataset=data_for(kind, folder))) for kind in kinds}
+
+
+def resumable(folder, out, **options):
+    args = arguments(
+        out, num_train_epochs=2, gradient_accumulation_steps=2, lr_scheduler_type="linear", optim="adamw_torch"
+    )
+    return Trainer(model_of("llama", 0.5), args, train_dataset=token_data(folder, 2), **options)
+
+
+def resumed(folder, out):
+    """With dropout, so that the model's generator matters."""
+    whole = trained(resumable(folder, out / "whole"))
+    trained(resumable(folder, out / "end", callbacks=[StopAt(len(whole["steps"]) // 2)]))
+    first = trained(resumable(folder, out / "middle", callbacks=[StopAt(2)]))
+    torch.distributed.barrier()
+    rest = [trained(resumable(folder, out), resume_from_checkpoint=str(*(out / each).glob("*"))) for each in PLACES]
+    return [whole, first, *rest]
+
+
+PLACES = ("middle", "end")
+
+
+def measures(prediction):
+    right = prediction.predictions[:, :-1] == prediction.label_ids[:, 1:]
+    tokens = int((prediction.label_ids[:, 1:] != -100).sum())
+    return {"rows": len(right), "tokens": tokens, "right": int((right & (prediction.label_ids[:, 1:] != -100)).sum())}
+
+
+def evaluated(folder, out):
+    best = {"compute_metrics": measures, "preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1)}
+    sets = {"all": data_for("gpt2", folder), "part": data_for("gpt2", f"{folder}/part-000.tar")}
+    metrics = Trainer(model_of("gpt2"), arguments(out), eval_dataset=sets, **best).evaluate()
+    output = Trainer(model_of("bert"), arguments(out)).predict(data_for("bert", folder))
+    return [metrics, output.keys, output.predictions.tolist(), output.label_ids.tolist(), output.metrics["test_loss"]]
+
+
+def tensor_parallel(folder, out):
+    class Shared(Trainer):
+        def get_tp_size(self):
+            return 2
+
+    trainer = Shared(model_of("llama"), arguments(out), train_dataset=data_for("llama", folder))
+    return trained(trainer) | {"keys": trainer.predict(data_for("llama", folder)).keys}
+
+
+def tokenizer():
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(VOCABULARY)}, "0"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+
+
+def over_each_stage(folder, make):
+    """Evaluation comes first, after which accelerate would not wrap the model in DDP."""
+    results = {}
+    for name, (kind, source, stage) in STAGES.items():
+        data = source(folder).decode().compose(stage())
+        trainer = make(model_of(kind), train_dataset=data)
+        before = {"eval_loss": trainer.evaluate(data)["eval_loss"], "keys": trainer.predict(data).keys}
+        results[name] = trained(trainer) | before
+    return results
+
+
+def stages(folder, out):
+    """With a cache, transformers would let the samples of a pack attend to one another."""
+    args = arguments(out, gradient_accumulation_steps=2, use_cache=True)
+    return over_each_stage(folder, partial(Trainer, args=args))
+
+
+def with_trl(folder, out):
+    import trl
+
+    class SFT(Noting, ShardTrainerMixin, trl.SFTTrainer):
+        pass
+
+    args = arguments(out, trl.SFTConfig, gradient_accumulation_steps=2, bf16=False, gradient_checkpointing=False)
+    return over_each_stage(folder, partial(SFT, args=args, processing_class=tokenizer()))
+
+
+def stock_trainer(folder, out):
+    """What Trainer itself does with our batches."""
+    seen = []
+
+    def first(batches):
+        seen.append(len(batches))
+        return batches[0]
+
+    args = arguments(out, per_device_train_batch_size=2, remove_unused_columns=False)
+    args.accelerator_config.dispatch_batches = False
+    data = token_data(folder, 2)
+    loader = transformers.Trainer(model_of("llama"), args, first, data).get_train_dataloader()
+    return [real_keys(loader.base_dataloader), seen]
+
+
+if __name__ == "__main__":
+    run_jobs([gradients, resumed, evaluated, stages, with_trl, stock_trainer, tensor_parallel])

@@ -1,0 +1,135 @@
+"""Turns a stage's batch into the keywords of a model whose loss is a mean, and which knows nothing of repeats."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..media.packed import IGNORED
+
+_NARROW = (torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32)
+
+
+class Inputs(NamedTuple):
+    keywords: dict[str, Any]
+    items: int  # what the loss is a mean over: real labels, else real samples
+    samples: list[int]  # the places in the batch of the real samples
+
+
+@dataclass(frozen=True)
+class ModelInputs:
+    taken: Collection[str] | None  # the keywords to pass, or None for all
+    named: Collection[str]  # the model's own parameters
+    main: str
+    label: str
+    shifts: bool  # the loss leaves out each row's first label
+    stock: bool  # the model keeps transformers' conventions: it skips the label -100, and parts a pack by position_ids
+
+    def __call__(self, batch: Any) -> Inputs:
+        if not isinstance(batch, Mapping) or "__real__" not in batch:
+            raise TypeError(
+                f"ShardTrainer needs a stage's dict batches, which have __real__, not {_described(batch)}; compose "
+                "ws.bucket_batched, ws.pack_batched or ws.batched onto the dataset, with a collate that returns a dict"
+            )
+        keywords, real = self._keywords(batch), torch.as_tensor(batch["__real__"])
+        samples = real.nonzero()[:, 0].tolist()
+        if len(samples) < len(real):
+            # With nothing real, one row stays: the other ranks wait for this one's gradient, which is then zero.
+            rows = samples or [0]
+            if "__row__" not in batch and all(_rows(value) in (None, len(real)) for value in keywords.values()):
+                keywords = {name: _take(value, rows) for name, value in keywords.items()}
+            elif samples:
+                keywords = self._without_labels_of_repeats(keywords, real, "__row__" in batch)
+        return Inputs(keywords, self._count(keywords, len(samples)) if samples else 0, samples)
+
+    def _keywords(self, batch: Mapping[Any, Any]) -> dict[str, Any]:
+        fields = {name: value for name, value in batch.items() if not str(name).startswith("__")}
+        # Under the names that transformers' own collators give them.
+        if self.label == "labels" and "labels" not in fields and "label" in fields:
+            fields["labels"] = fields.pop("label")
+        for name in ("input_ids", "labels"):
+            if isinstance(fields.get(name), torch.Tensor) and fields[name].dtype in _NARROW:
+                fields[name] = fields[name].long()
+        (self._keep_apart if "__row__" in batch else self._mask_padding)(fields)
+        keywords = {name: value for name, value in fields.items() if self.taken is None or name in self.taken}
+        if not keywords:
+            raise ValueError(
+                f"the model takes none of the batch's fields ({', '.join(map(str, fields))}); give them the names "
+                "of its parameters in the stage's transform, or set remove_unused_columns=False"
+            )
+        return keywords
+
+    def _mask_padding(self, fields: dict[str, Any]) -> None:
+        """Keeps padding out of attention and of the loss. A causal model with no labels learns its own tokens."""
+        mask, labels_mask = fields.get(f"{self.main}_mask"), fields.get("labels_mask")
+        if "attention_mask" in self.named and "attention_mask" not in fields and _is_mask(mask, fields.get(self.main)):
+            fields["attention_mask"] = fields[f"{self.main}_mask"].long()
+        if not self.stock:
+            return
+        if self.shifts and "input_ids" in fields and not fields.keys() & {"labels", "shift_labels"}:
+            fields["labels"], labels_mask = fields["input_ids"], fields.get("attention_mask")
+        labels: Any = fields.get("labels")
+        if _is_mask(labels_mask, labels) and labels.dtype == torch.int64 and labels.ndim == 2:
+            fields["labels"] = labels.masked_fill(labels_mask == 0, IGNORED)
+
+    def _keep_apart(self, fields: dict[str, Any]) -> None:
+        """transformers parts the samples of a row by position_ids, but only with no mask and no cache."""
+        if not self.stock or "position_ids" not in fields:
+            return
+        if getattr(fields.get("attention_mask"), "ndim", 0) < 3:  # the samples' own, from a tokenizer
+            fields.pop("attention_mask", None)
+        if "use_cache" in self.named:
+            fields["use_cache"] = False
+        if "position_ids" not in self.named or not self.shifts:
+            warnings.warn(
+                "this model may not part the samples of a pack, and then they attend to one another: that takes a "
+                "causal model with position_ids, or flash attention. If it does not, use ws.bucket_batched",
+                stacklevel=1,
+            )
+
+    def _without_labels_of_repeats(self, keywords: dict[str, Any], real: torch.Tensor, packed: bool) -> dict[str, Any]:
+        """For batches whose rows cannot be taken out."""
+        labels = keywords.get(self.label)
+        if labels is None or (packed and isinstance(labels, torch.Tensor) and labels.ndim > 1):
+            return keywords  # a pack's collate has seen to its tokens' labels
+        if not isinstance(labels, torch.Tensor) or labels.dtype != torch.int64 or len(labels) != len(real):
+            raise ValueError(
+                f"this batch has repeats, which cannot be kept out of the loss, since its fields are not all one row "
+                f"a sample, and {self.label!r} is not one row of whole numbers a sample either; change the collate"
+            )
+        return keywords | {self.label: labels.index_fill(0, (~real).nonzero()[:, 0], IGNORED)}
+
+    def _count(self, keywords: Mapping[str, Any], samples: int) -> int:
+        labels = keywords.get("shift_labels", keywords.get(self.label))
+        if not isinstance(labels, torch.Tensor):
+            return samples
+        shifted = self.shifts and labels.ndim > 1 and "shift_labels" not in keywords
+        return int(((labels[..., 1:] if shifted else labels) != IGNORED).sum())
+
+
+def _described(batch: Any) -> str:
+    return f"one with {', '.join(map(str, batch))}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+
+
+def _is_mask(mask: Any, main: Any) -> bool:
+    return isinstance(mask, torch.Tensor) and isinstance(main, torch.Tensor) and mask.shape == main.shape[:2]
+
+
+def _rows(value: Any) -> int | None:
+    """None for what is the same for the whole batch."""
+    if isinstance(value, Mapping):
+        lengths = {_rows(inner) for inner in value.values()} - {None}
+        return -1 if len(lengths) > 1 else next(iter(lengths), None)
+    return len(value) if isinstance(value, list) or (isinstance(value, torch.Tensor) and value.ndim) else None
+
+
+def _take(value: Any, rows: list[int]) -> Any:
+    if _rows(value) is None:
+        return value
+    if isinstance(value, Mapping):
+        return {name: _take(inner, rows) for name, inner in value.items()}
+    return [value[row] for row in rows] if isinstance(value, list) else value[rows]
