@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import contextvars
+import functools
+import multiprocessing
+import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import webdataset as wds
-from torch.utils.data import IterableDataset, default_convert, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, default_convert, get_worker_info
 
 from ..core.failures import STOPS
+from ..core.seeds import generator
 from ..execution.planned.mailbox import Mailbox
 from ..execution.planned.turns import NOTHING
 from ..execution.run import CURRENT, Counts, Run
@@ -44,6 +49,8 @@ class Feed(IterableDataset[Parcel]):
         self._orders.write(position.plain())
 
     def __iter__(self) -> Iterator[Parcel]:
+        if get_worker_info() is not None:
+            _end_with_parent(os.getpid())
         position = Position.parse(self._orders.read())
         run, stops = Run(position.epoch, position.global_step, endless=self._steps is not None), list[Exception]()
         # A context of its own keeps two loaders apart when both run in the main process.
@@ -73,6 +80,37 @@ class Feed(IterableDataset[Parcel]):
             if stops or not (run.endless and (any_batch or run.gathering)):
                 return
             run.passes += 1
+
+
+@functools.cache
+def _end_with_parent(worker: int) -> None:
+    """A killed rank's worker would wait for ever to send its batches, and keep the rank's sockets open, so that
+    the other ranks hang rather than fail."""
+
+    def watch() -> None:
+        if (parent := multiprocessing.parent_process()) is not None:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class FeedLoader(DataLoader[Parcel]):
+    """A DataLoader takes its workers' seed from torch's global generator at each pass. A resumed run makes one pass
+    more, and its dropout would differ from there on. So this one draws from a copy."""
+
+    dataset: Feed
+
+    def __init__(self, feed: Feed, **options: Any) -> None:
+        super().__init__(feed, batch_size=None, **options)
+        self._own_seeds = self.generator is None
+
+    def start_at(self, position: Position) -> None:
+        self.dataset.start_at(position)
+        if self._own_seeds:
+            seeds = self.generator = torch.Generator().set_state(torch.get_rng_state())
+            drawn = int(torch.randint(2**62, (), generator=seeds))
+            seeds.manual_seed(int(generator(drawn, position.epoch, position.global_step).integers(2**62)))
 
 
 def parts_of(dataset: Any) -> Iterator[Any]:

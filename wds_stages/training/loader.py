@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import webdataset as wds
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from ..core.checks import whole
 from ..execution.planned.dataset import PlannedDataset, flattened
 from ..execution.planned.pipes import keeps_count
 from ..execution.ranks import RankSplitter, detected_size
-from .feed import Feed, Packer, parts_of
+from .feed import Feed, FeedLoader, Packer, parts_of
 from .planned_progress import PlannedProgress
 from .progress import Progress
 from .short_epochs import ShortEpochs
@@ -69,10 +69,10 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
             self.progress = StreamedProgress(steps, functools.partial(_hang_warning, self.source))
         wds.DataPipeline.__init__(self, self._data_loader())
 
-    def _data_loader(self) -> DataLoader[Any]:
+    def _data_loader(self) -> FeedLoader:
         feed = Feed(self.source, isinstance(self.source, PlannedDataset), self._told_steps)
         options: dict[str, Any] = self._options | {"collate_fn": Packer(self._options.get("collate_fn"))}
-        return DataLoader(feed, batch_size=None, num_workers=self.num_workers, **options)
+        return FeedLoader(feed, num_workers=self.num_workers, **options)
 
     def __copy__(self) -> WebLoader:
         result = object.__new__(type(self))

@@ -51,7 +51,7 @@ class _SameBatches:
         return len(self.sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.sampler)
+        yield from self.sampler
 
 
 class _TrainingSampler(ResumableSampler, DistributedSampler[int]):

@@ -142,7 +142,7 @@ class PlannedProgress(Progress):
         position = loop.start
         while True:
             self._served = loop
-            loader.dataset.start_at(position)
+            loader.start_at(position)
             for parcel in loader:
                 yield parcel
                 if parcel.stopped:

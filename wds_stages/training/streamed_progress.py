@@ -67,7 +67,7 @@ class StreamedProgress(Progress):
             parcels, self._stream = self._stream[0], None
         else:
             self._stream = None
-            loader.dataset.start_at(start)
+            loader.start_at(start)
             parcels = iter(loader)
         self._served = loop = object()
         for parcel in parcels:

@@ -82,7 +82,7 @@ def _real_items(batch: Any, counts: Any) -> torch.Tensor:
         )
     if not (counts.isfinite() & (counts >= 0)).all():
         raise ValueError(f"counts must be 0 or more, not {counts.tolist()}")
-    return real.to(counts.device) * counts.float()
+    return torch.mul(real.to(counts.device), counts.float())
 
 
 @contextlib.contextmanager
