@@ -1,9 +1,13 @@
-"""Training and exact validation with Lightning, on two devices. Run write_images.py first."""
+"""Training and exact validation with Lightning, on two devices. Run write_images.py first, then:
+
+python examples/train_lightning.py [--stop 40 | --resume]
+"""
 
 from functools import partial
 
 import lightning
 import torch
+from flags import parser
 from model import SmallCNN
 
 import wds_stages as ws
@@ -41,6 +45,7 @@ class Classifier(lightning.LightningModule):
 
 
 if __name__ == "__main__":
+    flags, checkpoint = parser.parse_args(), "checkpoints/lightning.ckpt"
     lightning.seed_everything(0)
     data = ShardDataModule(
         train=partial(build, "shards/images-{000000..000006}.tar", "random"),
@@ -48,6 +53,8 @@ if __name__ == "__main__":
         global_batch_size=16,
         num_workers=1,
     )
-    quiet = {"logger": False, "enable_progress_bar": False, "num_sanity_val_steps": 0}
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False, "num_sanity_val_steps": 0}
     accelerator = "cuda" if torch.cuda.device_count() > 1 else "cpu"
-    lightning.Trainer(accelerator=accelerator, devices=2, max_epochs=3, **quiet).fit(Classifier(), datamodule=data)
+    trainer = lightning.Trainer(accelerator=accelerator, devices=2, max_epochs=3, max_steps=flags.stop, **quiet)
+    trainer.fit(Classifier(), datamodule=data, ckpt_path=checkpoint if flags.resume else None)
+    trainer.save_checkpoint(checkpoint)

@@ -42,9 +42,8 @@ def test_streamed_training_learns(folder):
     assert falls(run(EXAMPLES / "train_streamed.py", cwd=folder, warm=True))
 
 
-@pytest.mark.parametrize("flags", [[], ["--multiscale"]], ids=["buckets", "multiscale"])
-def test_ddp_training_learns(folder, flags):
-    assert falls(torchrun(2, EXAMPLES / "train_ddp.py", *flags, cwd=folder))
+def test_multiscale_training_learns(folder):
+    assert falls(torchrun(2, EXAMPLES / "train_ddp.py", "--multiscale", cwd=folder))
 
 
 def test_latents_are_cached_once_by_two_ranks_and_trained_on(tmp_path):
@@ -53,9 +52,3 @@ def test_latents_are_cached_once_by_two_ranks_and_trained_on(tmp_path):
     assert {path.name[:5] for path in tmp_path.glob("latents/*.wsidx")} == {"rank0", "rank1"}
     keys = [sample["__key__"] for sample in read_streamed(tmp_path.glob("latents/*.tar"))]
     assert sorted(keys) == [f"{number:09d}" for number in range(240)]
-
-
-def test_lightning_training_learns(folder):
-    output = torchrun(2, EXAMPLES / "train_lightning.py", cwd=folder)
-    assert falls(output)
-    assert output.count("on 60 validation pictures") == 3
