@@ -134,6 +134,8 @@ class ShardDataModule(DataModule, _LightningDataModule):
         trainer.fit(model, datamodule=ShardDataModule(train, val, global_batch_size=256, num_workers=8))
     """
 
+    trainer: Any
+
     def __init__(self, *builders: Any, **options: Any) -> None:
         _LightningDataModule.__init__(self)
         DataModule.__init__(self, *builders, **options)

@@ -99,12 +99,14 @@ def long_preparation(folder, out):
 
 
 def prepared_by_accelerate(folder, out):
-    """What accelerate makes of our loader, and of a DataLoader over the same batches."""
+    """What accelerate makes of our loader, of a DataLoader over its batches, and of one over the dataset."""
     from accelerate import Accelerator
 
     accelerator, ours = Accelerator(cpu=True), loader(folder)
     theirs = accelerator.prepare(DataLoader(list(ours), collate_fn=operator.itemgetter(0)))
-    return [accelerator.prepare(ours) is ours, real_keys(theirs)]
+    tensors = token_data(folder, 2, remainder="pad").map(lambda batch: batch["input_ids"][:, 0])
+    dispatched = torch.cat(list(accelerator.prepare(DataLoader(tensors, batch_size=None))))
+    return [accelerator.prepare(ours) is ours, real_keys(theirs), dispatched.tolist()]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs one of these jobs on each rank under torchrun: on_ranks.py JOB SHARD_FOLDER OUTPUT_FOLDER."""
+"""Runs some of these jobs on each rank under torchrun: on_ranks.py JOB,JOB SHARD_FOLDER OUTPUT_FOLDER."""
 
 import itertools
 import json
@@ -28,8 +28,7 @@ def two_epochs(urls, out):
 
 
 def killed(urls, out):
-    # Under forkserver, torch's workers outlive a killed parent, and would hold the test's pipe open.
-    loader = ws.WebLoader(ws.IndexedShards(urls).compose(image_stage(8)), num_workers=1, multiprocessing_context="fork")
+    loader = ws.WebLoader(ws.IndexedShards(urls).compose(image_stage(8)), num_workers=1)
     if (out / "state.json").exists():
         loader.load_state_dict(json.loads((out / "state.json").read_text()))
         return real_keys(in_step(loader))
@@ -42,9 +41,8 @@ def killed(urls, out):
 
 
 def with_epoch(urls, out):
-    del os.environ["RANK"]  # as under Lightning's launcher
     result = []
-    for workers, method in [(0, None), (1, "spawn"), (3, "fork")]:
+    for workers, method in [(0, None), (1, "fork"), (3, "fork")]:
         length = ws.epoch_length(86, 4, num_workers=workers)
         dataset = streamed(urls).compose(image_stage()).with_epoch(length.per_worker)
         loader = wds.WebLoader(dataset, batch_size=None, num_workers=workers, multiprocessing_context=method)
@@ -138,10 +136,9 @@ def accelerate(urls, out):
 
 
 if __name__ == "__main__":
-    job, folder, out = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
-    if job != "accelerate":
-        dist.init_process_group("gloo")
-    result = globals()[job](sorted(map(str, folder.glob("*.tar"))), out)
+    jobs, urls, out = sys.argv[1].split(","), sorted(map(str, Path(sys.argv[2]).glob("*.tar"))), Path(sys.argv[3])
+    dist.init_process_group("gloo")
+    result = {job: globals()[job](urls, out) for job in jobs}
     (out / f"rank-{dist.get_rank()}.json").write_text(json.dumps(result))
     dist.barrier()
     dist.destroy_process_group()

@@ -1,10 +1,13 @@
 """Jobs for Lightning on two ranks, started by its own launcher, and the model that notes what it is given."""
 
+import datetime
 import importlib
 import json
 import logging
+import multiprocessing
 import os
 import sys
+import time
 import warnings
 from functools import partial
 
@@ -105,6 +108,56 @@ def batch_sampler(folder, out):
     return [*logs, [key for keys in two_ranks().predict(Model(), loader()) for key in keys]]
 
 
+def fresh_workers(folder, out):
+    """Workers that inherit nothing: they have no process group, and Lightning's launcher sets no RANK."""
+    vars(sys.modules["__main__"]).update(__file__=None, __spec__=None)  # or each would import Lightning
+    multiprocessing.set_forkserver_preload(["tests.training.tokens", "wds_stages.api"])
+    stream = streamed(f"{folder}/part-{{000..002}}.tar").decode()
+    data = module(
+        folder,
+        lambda batch_size: stream.compose(token_stage(batch_size)),
+        num_workers=1,
+        multiprocessing_context="forkserver",
+    )
+    two_ranks().fit(model := Model(), datamodule=data)
+    return [model.seen, model.evaluated]
+
+
+def packs_of_a_mix(folder, out):
+    def build():
+        parts = {"twice": f"{folder}/part-000.tar", "once": f"{folder}/part-{{001..002}}.tar"}
+        mixed = ws.mix({name: ws.IndexedShards(urls) for name, urls in parts.items()}, repeats={"twice": 2})
+        return mixed.compose(ws.pack_batched(16, rows=2, collate=ws.pack_collate("npy")))
+
+    class Packed(Model):
+        def training_step(self, batch, batch_idx):
+            self.seen.append([self.current_epoch, batch_idx, real_keys([batch]), None])
+            return self.layer(batch["input_ids"]).square().mean()
+
+    logs = []
+    for steps, checkpoint in ((-1, None), (2, None), (-1, out / "2.ckpt")):
+        (trainer := two_ranks(max_steps=steps)).fit(model := Packed(), ShardDataModule(build), ckpt_path=checkpoint)
+        trainer.save_checkpoint(out / f"{steps}.ckpt")
+        logs.append(model.seen)
+    return logs
+
+
+def long_preparation(folder, out):
+    def slow():
+        time.sleep(1.5 * (torch.distributed.get_rank() == 0))
+        return token_data(folder, 3)
+
+    class Impatient(ShardDataModule):
+        def setup(self, stage):
+            torch.distributed.group.WORLD.set_timeout(datetime.timedelta(minutes=5))
+            super().setup(stage)
+
+    torch.distributed.barrier()
+    torch.distributed.group.WORLD.set_timeout(datetime.timedelta(seconds=1))
+    two_ranks(max_epochs=1).fit(model := Model(), Impatient(slow))
+    return model.seen
+
+
 def other_name(folder, out):
     package = importlib.import_module("pytorch_lightning")
     model = type("Model", (Notes, package.LightningModule), {})()
@@ -161,4 +214,5 @@ elif __name__ == "__main__":
         return [length.per_rank, "RANK" in os.environ, [str(each.message) for each in caught]]
 
     jobs = [length_before_launch, stopped_by_max_steps, predict, batch_sampler, other_name, tensor_parallel]
+    jobs += [fresh_workers, packs_of_a_mix, long_preparation]
     run_jobs([*jobs, one_device_of_two], rank=os.environ.get("LOCAL_RANK", "0"))

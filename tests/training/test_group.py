@@ -55,10 +55,11 @@ def test_a_long_prepare_data_outlasts_the_groups_timeout(jobs):
     assert jobs["long_preparation"] == [True, True]
 
 
-def test_accelerate_leaves_our_loader_alone_but_splits_a_data_loader_again(jobs):
-    (same, first), (also, second) = jobs["prepared_by_accelerate"]
+def test_accelerate_leaves_our_loader_alone_but_splits_or_dispatches_a_data_loader_again(jobs):
+    (same, first, sent), (also, second, received) = jobs["prepared_by_accelerate"]
     assert same and also
     assert len(set(first + second)) < COUNT
+    assert len(set(sent + received)) < COUNT, "only rank 0's share is dispatched"
 
 
 @pytest.mark.parametrize(

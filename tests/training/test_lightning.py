@@ -7,9 +7,9 @@ import pytorch_lightning
 import torch
 
 import wds_stages as ws
-from tests.helpers import ROOT, all_keys, run, streamed
+from tests.helpers import ROOT, all_keys, real_keys, run, streamed
 from tests.scripts.with_lightning import Model, Notes, module, trainer_for
-from tests.training.tokens import job_results, token_data, token_shards, tokens
+from tests.training.tokens import job_results, token_data, token_shards, token_stage, tokens
 from wds_stages.lightning import ExactResume, ShardDataModule
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("lightning")]
@@ -70,6 +70,36 @@ def test_a_planned_batch_sampler_is_not_split_again_and_resumes(jobs):
     assert [keys_of(ranks[0][0], ranks[1][0], epoch=epoch) for epoch in (0, 1)] == [all_keys(COUNT)] * 2
     assert [keys for *_, keys, _ in ranks[0][0][:STEPS]] != [keys for *_, keys, _ in ranks[0][0][STEPS:]]
     assert sorted(ranks[0][3] + ranks[1][3]) == all_keys(COUNT)
+
+
+def test_workers_that_inherit_nothing_know_their_rank_and_get_each_epoch(jobs, folder):
+    (first, here), (second, there) = jobs["fresh_workers"]
+    for rank, seen in enumerate((first, second)):
+        loader = ws.WebLoader(ws.IndexedShards(folder, rank=rank, world_size=2).decode().compose(token_stage(3)))
+        assert [keys for *_, keys, _ in seen] == [real_keys([batch]) for _ in range(2) for batch in loader]
+    assert sorted(here["epoch 1, set 0"] + there["epoch 1, set 0"]) == all_keys(COUNT)
+
+
+def test_packs_of_a_mix_resume(jobs):
+    ranks = jobs["packs_of_a_mix"]
+    assert all(len(first) == 2 and first + rest == whole for whole, first, rest in ranks)
+    assert keys_of(ranks[0][0], ranks[1][0], epoch=1) == sorted(all_keys(COUNT) + all_keys(8))
+
+
+def test_a_logged_mean_is_exact_when_lightning_is_told_the_batch_size(folder):
+    class Logging(Model):
+        def validation_step(self, batch):
+            numbers = batch["input_ids"][batch["__real__"], 0].float()
+            self.log("told", numbers.mean(), batch_size=len(numbers))
+            self.log("guessed", numbers.mean())
+
+    data = ShardDataModule(val=partial(token_data, folder, 6, remainder="pad"))
+    (metrics,) = trainer_for().validate(Logging(), datamodule=data, verbose=False)
+    assert metrics["guessed"] != metrics["told"] == pytest.approx((COUNT - 1) / 2)
+
+
+def test_a_long_prepare_data_outlasts_the_groups_timeout(jobs):
+    assert keys_of(*jobs["long_preparation"]) == all_keys(COUNT)
 
 
 def test_pytorch_lightning_takes_the_same_module(jobs):
@@ -243,3 +273,15 @@ def test_under_either_name_a_batch_reaches_the_models_own_hooks_whole(folder, pa
     outputs = trainer_for(package).predict(Hooked(), ShardDataModule(test=partial(token_data, folder, 6)))
     assert {output[:2] for output in outputs} == {(True, ws.Shape)}
     assert sum(output[2] for output in outputs) == COUNT
+
+
+def test_lightnings_private_data_fetcher(folder):
+    """`iter` on it must drop what it has fetched ahead, and start the loader again."""
+
+    class Restart(lightning.Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            if len(model.seen) == 1:
+                iter(trainer.fit_loop._data_fetcher)
+
+    trainer_for(max_steps=2, callbacks=Restart()).fit(model := Model(), module(folder))
+    assert model.seen[0][2] == model.seen[1][2]

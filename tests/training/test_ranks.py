@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from tests.helpers import ROOT, all_keys, finish, free_port, start_torchrun, torchrun
+from tests.training.tokens import job_results
 
+pytestmark = pytest.mark.xdist_group("ranks")
 SCRIPT = ROOT / "tests/scripts/on_ranks.py"
 PHOTOS = [f"{n:09d}" for n in range(240)]
 
@@ -21,9 +23,16 @@ def results(folder, name="rank"):
 def job(tmp_path):
     def job(name, urls, ranks=2, **options):
         torchrun(ranks, SCRIPT, name, Path(urls[0]).parent, tmp_path, **options)
-        return results(tmp_path)
+        return [rank[name] for rank in results(tmp_path)]
 
     return job
+
+
+@pytest.fixture(scope="module")
+def jobs(shards, tmp_path_factory):
+    names, out = "with_epoch,schedules,disagreement,gradients,accelerate", tmp_path_factory.mktemp("ranks")
+    torchrun(2, SCRIPT, names, Path(shards[0]).parent, out)
+    return job_results(out)
 
 
 def joined(parts):
@@ -44,13 +53,13 @@ def test_a_run_killed_on_2_ranks_finishes_on_3(job, photo_shards, tmp_path):
     assert joined(before + job("killed", photo_shards, 3)) == PHOTOS
 
 
-def test_with_epoch_gives_per_rank_batches(job, shards):
-    for rank, result in enumerate(job("with_epoch", shards)):
+def test_with_epoch_gives_per_rank_batches(jobs, shards):
+    for rank, result in enumerate(jobs["with_epoch"]):
         assert result == [[steps, steps, shards[rank::2]] for steps in (11, 11, 12)]
 
 
-def test_ranks_see_one_shape_at_every_step_of_both_schedules(job, shards):
-    first, second = job("schedules", shards)
+def test_ranks_see_one_shape_at_every_step_of_both_schedules(jobs):
+    first, second = jobs["schedules"]
     assert first == second
     assert len(first) == 4
     for none, two, three in first.values():
@@ -59,17 +68,17 @@ def test_ranks_see_one_shape_at_every_step_of_both_schedules(job, shards):
         assert len({height for _, height, _ in none}) > 2
 
 
-def test_ranks_that_differ_all_get_an_error(job, shards):
-    for messages in job("disagreement", shards):
+def test_ranks_that_differ_all_get_an_error(jobs):
+    for messages in jobs["disagreement"]:
         assert [name in message for name, message in zip(("shards is", "seed is", "batch_size is"), messages)] == [
             True
         ] * 3
 
 
-def test_loss_weight_gives_the_gradient_of_one_process(job, shards):
+def test_loss_weight_gives_the_gradient_of_one_process(jobs):
     torch.manual_seed(0)
     model, unequal = torch.nn.Linear(3, 1, bias=False), 0
-    for (gradient, mine), (_, theirs) in zip(*job("gradients", shards)):
+    for (gradient, mine), (_, theirs) in zip(*jobs["gradients"]):
         model.zero_grad()
         model(torch.tensor(mine + theirs)).square().mean().backward()
         torch.testing.assert_close(torch.tensor(gradient), model.weight.grad)
@@ -89,11 +98,11 @@ def test_the_data_module_on_one_node_and_on_two(shards, tmp_path, nodes):
     ]
     for launcher in launchers:
         finish(launcher)
-    prepared, train, val, test, lopsided = zip(*results(tmp_path))
+    prepared, train, val, test, lopsided = zip(*job_results(tmp_path)["data_module"])
     assert prepared == ([6, True], [6, nodes == 2])
     assert joined(train) == joined(val) == all_keys(86)
     assert (joined(test), joined(lopsided)) == (all_keys(44), all_keys(15))
 
 
-def test_accelerate_leaves_the_loader_alone_and_checkpoints_it(job, shards):
-    assert joined(job("accelerate", shards)) == all_keys(86)
+def test_accelerate_leaves_the_loader_alone_and_checkpoints_it(jobs):
+    assert joined(jobs["accelerate"]) == all_keys(86)
