@@ -51,8 +51,9 @@ def renewing(name: str, attempt: Callable[[], T], forget: Callable[[], object] =
             cause = error if isinstance(error, OSError) else error.__cause__
             if not isinstance(cause, OSError) or cause.errno not in _PASSING:
                 raise
+            last = cause
             forget()
-    raise OutageError(f"shard {name} could not be read ({cause.strerror}); check its disk or its mount") from cause
+    raise OutageError(f"shard {name} could not be read ({last.strerror}); check its disk or its mount") from last
 
 
 class LocalFile(io.FileIO):

@@ -94,6 +94,7 @@ class Shard:
         """The tar's bytes, front to back, unpacked. A file that was rewritten meanwhile is an error at the end."""
         with contextlib.ExitStack() as stack:
             file = None if self.path is None else stack.enter_context(LocalFile(self.path, self.name))
+            stream: io.BufferedReader[Any]
             if file:
                 file.watch()
                 stream = stack.enter_context(io.BufferedReader(file, _BUFFER))

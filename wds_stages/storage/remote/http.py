@@ -56,6 +56,7 @@ class Http(Transport):
         self._verify = options.get("ssl") is not False and _authorities()
         timeout = options.get("timeout")
         self._timeout = getattr(timeout, "sock_read", None) or getattr(timeout, "total", timeout) or _SILENCE_SECONDS
+        self._settings: dict[tuple[str, str], Mapping[str, Any]] = {}
 
     def status(self, url: str) -> Status:
         # Not HEAD, which a URL signed for GET refuses, and which does not show whether ranges work.
@@ -84,6 +85,17 @@ class Http(Transport):
         with self._get(url, version) as answer:
             yield from answer.iter_content(PIECE_BYTES)
 
+    def forget(self) -> None:
+        self._settings = {}
+
+    def _settings_for(self, url: str) -> Mapping[str, Any]:
+        """Kept for each server, since a search of the environment for proxies costs as much as a request."""
+        server, settings = urlsplit(url)[:2], self._settings
+        if server not in settings:
+            merge = self._session.merge_environment_settings
+            settings[server] = merge(url, dict(self._proxies), True, self._verify, None)
+        return settings[server]
+
     def _version(self, answer: requests.Response) -> str:
         return answer.headers.get("ETag") or answer.headers.get("Last-Modified", "")
 
@@ -106,8 +118,7 @@ class Http(Transport):
         )
         try:
             request = self._request(url, headers | self._conditions(version))
-            settings = self._session.merge_environment_settings(url, dict(self._proxies), True, self._verify, None)
-            answer = self._session.send(request, timeout=self._timeout, **settings)
+            answer = self._session.send(request, timeout=self._timeout, **self._settings_for(str(request.url)))
         except (requests.exceptions.InvalidURL, requests.TooManyRedirects) as error:
             raise FileNotFoundError(error) from None
         except requests.RequestException as error:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import requests
 from huggingface_hub import hf_hub_url
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from .http import Http
 from .transport import Status
@@ -24,6 +24,7 @@ class Hub(Http):
         return status if status.version else status._replace(version=self._system.info(url).get("blob_id", ""))
 
     def forget(self) -> None:
+        super().forget()
         self._system.invalidate_cache()
 
     def _version(self, answer: requests.Response) -> str:

@@ -47,7 +47,7 @@ class Transport(ABC):
         """After the last read, for a server whose reads cannot name a version."""
 
     def forget(self) -> None:  # noqa: B027
-        """Drops any listings, so that the next status is the server's own."""
+        """Drops what is kept between requests, such as listings, so that a new pass starts afresh."""
 
 
 class Replaced(Exception):
