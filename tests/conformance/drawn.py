@@ -9,6 +9,8 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import webdataset as wds
+
 import wds_stages as ws
 from tests.conformance import tables
 from tests.conformance.data import LONGEST, write_data
@@ -59,6 +61,9 @@ def check(sample):
     if sample["jpg"] == b"broken":
         raise RuntimeError("broken")
     return sample
+
+
+NAMES = {"wds": wds, "drop": drop, "fail": fail, "check": check}
 
 
 class Source(NamedTuple):
@@ -197,7 +202,7 @@ def draw_case(seed, written):
         "rule": rule,
         "stage": f"dict(remainder={remainder!r}, seed={draw.randrange(100)}, handler={of_stage})",
     }
-    made = {name: eval(text, vars(tables) | globals()) for name, text in texts.items()}
+    made = {name: eval(text, vars(tables) | NAMES) for name, text in texts.items()}
     line = SourceLine(made["source"], lambda row: source.times.get(row.key, 0))
     pipeline = Pipeline(draw.data, made["rule"], line, made["stage"], {}, made["between"], lost)
 
