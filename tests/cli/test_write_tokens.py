@@ -97,3 +97,12 @@ def test_a_bad_table_is_named_and_nothing_is_written(tmp_path, capsys, data, mes
     write(tmp_path / "t.jsonl", status=1)
     assert message in (errors := capsys.readouterr().err) and "t.jsonl" in errors
     assert os.listdir(tmp_path / "out") == []
+
+
+def test_labels_written_as_floats_are_tokens_or_an_error(tmp_path):
+    (table := tmp_path / "rows.jsonl").write_text('{"input_ids": [5.0, 6.0], "labels": [-100.0, 6.0]}\n')
+    (sample,) = ws.IndexedShards(ws.write_shards(table, tmp_path / "a/%d.tar").shards).decode()
+    assert sample["labels.npy"].tolist() == [-100, 6] and sample["labels.npy"].dtype == "int32"
+    table.write_text('{"input_ids": [5, 6], "labels": [NaN, 6]}\n')
+    with pytest.raises(ValueError, match=r"line 1 .*'labels'"):
+        ws.write_shards(table, tmp_path / "b/%d.tar")

@@ -8,6 +8,7 @@ import datetime
 import decimal
 import io
 import json
+import numbers
 import os
 import pickle
 import re
@@ -90,7 +91,8 @@ class TokenRows:
         _npy(column, row[column])
         if missing := [name for name in self._fields or () if name not in row]:
             raise Problem(f"has no column {missing[0]!r}, only {list(row)}; correct --fields")
-        others = [k for k, v in row.items() if k != column and _is_tokens(v) and len(v) == len(row[column])]
+        alike = [k for k, v in row.items() if k != column and _is_list(v) and len(v) == len(row[column])]
+        others = [name for name in alike if _is_tokens(row[name]) or _is_labels(name, row[name])]
         names = [column, *others]
         if len(set(map(_field, names))) < len(names):
             raise Problem(f"has columns that would be stored under one name, among {names}; rename one")
@@ -108,6 +110,11 @@ def _is_list(value: Any) -> bool:
 
 def _is_tokens(value: Any) -> bool:
     return _is_list(value) and len(value) > 0 and all(isinstance(each, (int, np.integer)) for each in value)
+
+
+def _is_labels(name: str, value: Any) -> bool:
+    """Some tools write whole numbers as 5.0, and labels that went to JSON would be missed only in training."""
+    return name.lower() == "labels" and any(isinstance(each, numbers.Real) for each in value)
 
 
 def _token_column(row: dict[str, Any]) -> str:
