@@ -232,6 +232,30 @@ def test_colours_are_read_as_players_read_them(size, weights, tags):
         assert fit(data, 1, size=shape)[:, 0, 9, 9].int().numpy() == pytest.approx(colour, abs=3)
 
 
+@pytest.mark.parametrize(
+    ("codec", "container", "form", "height", "width"),
+    [
+        ("libx264", "mp4", "yuv420p", 360, 482),
+        ("libvpx-vp9", "webm", "yuv420p", 301, 203),
+        ("mjpeg", "mov", "yuvj420p", 300, 420),
+        ("libx264", "mp4", "yuv444p", 400, 300),
+    ],
+)
+def test_a_frame_that_is_shrunk_before_its_colours_are_converted(codec, container, form, height, width):
+    frame = av.VideoFrame.from_ndarray(np.asarray(smooth(height, width)), "rgb24").reformat(format=form)
+    data = film([frame], container, codec, prepare=tagged(pix_fmt=form))
+    with av.open(io.BytesIO(data)) as file:
+        decoded = next(file.decode(video=0))
+        assert decoded.format.name == form
+        full = decoded.to_image()
+    for size in ((64, 64), (33, 90), (91, 20), (2, 2)):
+        for seed, crop in enumerate(("center", "random_resized", "pad", "none")):
+            shape, options = Shape(*size, 1), {"crop": crop, "flip": True}
+            ours = ws.fit_video(output="pil", **options)({container: data}, shape, np.random.default_rng(seed))
+            exact = ws.fit_image(**options)({"png": full}, shape, np.random.default_rng(seed))
+            assert psnr(ours["video"][0], exact["image"]) > 35, (size, crop)
+
+
 def as_pq(nits):
     power = (nits / 10_000) ** (2610 / 16384)
     return ((3424 / 4096 + 2413 / 128 * power) / (1 + 2392 / 128 * power)) ** (2523 / 32)

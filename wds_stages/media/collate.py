@@ -92,6 +92,8 @@ def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         rows = batch.numpy()
         for at, tensor in enumerate(tensors):
             copy_planes(rows[at, ...], tensor.numpy())
+    elif all(tensor.dtype == batch.dtype for tensor in tensors):
+        torch.stack(list(tensors), out=batch)
     else:
         for row, tensor in zip(batch, tensors):
             row.copy_(tensor)

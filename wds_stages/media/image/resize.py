@@ -85,15 +85,26 @@ def _with_torch(pixels: Pixels, rows: Window, columns: Window, method: str) -> t
     across = _Cut.of(columns, pixels.array.shape[1], pixels.extent[1])
     array = np.ascontiguousarray(pixels.array[down.source, across.source])
     if (down.scale, across.scale) != (1, 1):
-        # The uint8 vector path repacks any layout but channels last, which it tells from the strides, the first too.
-        array = array.reshape(1, *array.shape).transpose(0, 3, 1, 2)
-        picture = torch.from_numpy(array) if array.flags.writeable else shared_tensor(array)
-        picture = _KERNELS[method](picture, (down.output, across.output), False, down.scale, across.scale)
-        array = picture.numpy()[0].transpose(1, 2, 0)
+        array = _scaled(array, method, (down.output, across.output), down.scale, across.scale)
     elif not array.flags.writeable:
         array = array.copy()
     # NumPy slices in a fraction of torch's time.
     return torch.from_numpy(array[down.kept, across.kept, : pixels.channels].transpose(2, 0, 1))
+
+
+def _scaled(array: Array, method: str, output: tuple[int, int], down: float, across: float) -> Array:
+    """Height × width × channels, both in and out."""
+    # The uint8 vector path repacks any layout but channels last, which it tells from the strides, the first too.
+    array = array.reshape(1, *array.shape).transpose(0, 3, 1, 2)
+    picture = torch.from_numpy(array) if array.flags.writeable else shared_tensor(array)
+    return _KERNELS[method](picture, output, False, down, across).numpy()[0].transpose(1, 2, 0)
+
+
+def scale_rows(plane: Array, scale: float, rows: int) -> Array:
+    """The first `rows` rows of a plane of bytes, scaled in height alone. Its width is a multiple of 4."""
+    # Columns do not mix, so any four bytes pass for a pixel. The kernel skips an axis whose size stays the same.
+    output = rows + (rows == len(plane) and scale != 1), plane.shape[1] // 4
+    return _scaled(plane.reshape(len(plane), -1, 4), "bicubic", output, scale, 1.0)[:rows].reshape(rows, -1)
 
 
 def _with_pillow(pixels: Pixels, rows: Window, columns: Window, method: str) -> torch.Tensor:

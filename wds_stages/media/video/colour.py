@@ -14,6 +14,7 @@ from ...core.shape import Array
 from ..image.placement import Placement
 from ..image.resize import Pixels, render, stored_windows
 from .header import frame_orientation
+from .yuv import with_fewer_rows
 
 # Codes of ITU-T H.273
 _UNSPECIFIED, _BT2020, _PQ, _HLG = 2, 9, 16, 18
@@ -33,7 +34,7 @@ class Renderer:
     def __init__(self, first: Any, place: Placement, fill: int) -> None:
         self._place, self._fill, self._orientation = place, fill, frame_orientation(first)
         self._shrink, self._convert = (need("av", "video").video.reformatter.VideoReformatter() for _ in range(2))
-        self._height, self._width = (2 * window.scaled for window in stored_windows(place, self._orientation))
+        self._height, self._width = (window.scaled for window in stored_windows(place, self._orientation))
         # FFmpeg reads all untagged video as BT.601. Players go by its size, and this is mpv's rule.
         high_definition = first.width >= 1280 or first.height > 576
         untagged = first.colorspace == _UNSPECIFIED and not (first.format.is_rgb or first.format.has_palette)
@@ -45,15 +46,22 @@ class Renderer:
             )
 
     def __call__(self, frame: Any) -> torch.Tensor:
-        # FFmpeg is quick at scaling or at converting colours, but not at both at once. So it shrinks large frames
-        # as they are, to twice the size needed, which keeps the colour planes' detail.
-        if frame.height * frame.width > 2 * self._height * self._width:
-            frame = self._shrink.reformat(frame, self._width, self._height, interpolation="BICUBIC", threads=1)
+        frame, extent = self._shrunk(frame)
         if self._transfer in (_PQ, _HLG):
             array = tone_mapped(self._rgb(frame, "rgb48le"), self._transfer, self._wide)
         else:
             array = self._rgb(frame, "rgba")
-        return render(Pixels(array, array.shape[:2], self._orientation, channels=3), self._place, fill=self._fill)
+        return render(Pixels(array, extent, self._orientation, channels=3), self._place, fill=self._fill)
+
+    def _shrunk(self, frame: Any) -> tuple[Any, tuple[int, int]]:
+        """A frame that is quicker to convert, and the height and width of the picture in it."""
+        if (lower := with_fewer_rows(frame, self._height)) is not None:
+            return lower, (self._height, frame.width)
+        # FFmpeg is quick at scaling or at converting colours, but not at both at once. So it shrinks large frames
+        # as they are, to twice the size needed, which keeps the colour planes' detail.
+        if frame.height * frame.width > 8 * self._height * self._width:
+            frame = self._shrink.reformat(frame, 2 * self._width, 2 * self._height, interpolation="BICUBIC", threads=1)
+        return frame, (frame.height, frame.width)
 
     def _rgb(self, frame: Any, form: str) -> Array:
         array: Array = self._convert.reformat(frame, format=form, src_colorspace=self._matrix, threads=1).to_ndarray()
