@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import uuid
@@ -18,9 +19,14 @@ def digest(*parts: object) -> str:
 
 
 def cache_home() -> Path:
-    if chosen := os.environ.get("WDS_STAGES_CACHE"):
+    return _cache_home(*map(os.environ.get, ("WDS_STAGES_CACHE", "XDG_CACHE_HOME", "HOME")))
+
+
+@functools.lru_cache(16)
+def _cache_home(chosen: str | None, caches: str | None, home: str | None) -> Path:
+    if chosen:
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wds-stages"
+    return Path(caches or Path(home or Path.home()) / ".cache") / "wds-stages"
 
 
 def hidden_beside(path: Path, suffix: str) -> Path:

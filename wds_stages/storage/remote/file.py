@@ -59,8 +59,13 @@ class RemoteFile:
 
     def __init__(self, url: str, options: Mapping[str, Any], version: str | None = None) -> None:
         self.url, self._location, self._version = url, located(url), version
-        self._transport = _kept_transport(self._location, options)
+        self._options, self._process, self._own = options, os.getpid(), _kept_transport(self._location, options)
         self._known: Status | None = None
+
+    @property
+    def _transport(self) -> Transport:
+        """A file that a worker inherits, as it does a manifest, must leave its parent's connections alone."""
+        return self._own if self._process == os.getpid() else _kept_transport(self._location, self._options)
 
     @property
     def status(self) -> Status:
