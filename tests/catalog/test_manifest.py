@@ -250,6 +250,8 @@ def test_one_is_built_on_s3_in_parts_with_the_indexes_beside_their_shards(s3, ur
 def test_many_shards_without_one_say_so_once(urls, monkeypatch):
     monkeypatch.setattr(listed, "_MANY_LOCAL", 8)
     with pytest.warns(UserWarning, match="all 8 shards .* --manifest") as warned:
+        assert len(ws.IndexedShards(urls[::-1], rank=1, world_size=2)) == 20  # only the first rank speaks
         shards = ws.IndexedShards(urls)
         assert (len(shards), len(shards.where("score = 1").compose(image_stage(1)))) == (40, 4)
+        assert len(ws.IndexedShards(urls, shuffle=False)) == 40
     assert len(warned) == 1

@@ -8,7 +8,7 @@ import pytest
 import wds_stages as ws
 from tests.helpers import SIZES, Collect, all_keys, image_samples, image_stage, npy, real_keys, write_samples
 from tests.servers import http_server, served
-from wds_stages.catalog import indexing
+from wds_stages.catalog import indexing, open_shard
 from wds_stages.catalog.groups import Grouping
 from wds_stages.catalog.key_hash import hash_keys
 from wds_stages.catalog.values import Text
@@ -245,4 +245,12 @@ def test_a_mix_of_groups_reads_the_field_once_for_them_all(urls, block_size, mon
     assert Counter(int(key) % 3 for key in real_keys(batches)) == {0: 10, 1: 10, 2: 10} or block_size
     assert all(int(key) % 3 == part for b in batches for key, part in zip(b["__key__"], b["__source__"]))
     assert set(real_keys(batches)) == {f"{n:04d}" for n in chosen(lambda n: n % 3 == 0 or n < 9)}
-    assert len(divided) == 1 or block_size
+    # Once for each block under the stage's sizes, however many groups ask, and however often.
+    assert len(divided) == (1 if block_size is None else 4)
+
+
+def test_groups_share_their_open_shards(urls, monkeypatch):
+    groups, opened, load = ws.IndexedShards(urls).group_by("meta.rank"), [], open_shard.load_index
+    monkeypatch.setattr(open_shard, "load_index", lambda entry: opened.append(entry.url) or load(entry))
+    assert numbers(ws.mix(groups)) == list(range(COUNT))
+    assert sorted(opened) == urls

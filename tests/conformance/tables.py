@@ -8,9 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import pyarrow
+
 import wds_stages as ws
 from tests.conformance import outside
 from wds_stages import Shape
+from wds_stages.catalog.key_hash import hash_keys
+from wds_stages.catalog.values import Text
+from wds_stages.cli.main import main
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,27 @@ def nested_in_blocks(data, **options):
     return ws.mix({"a": by_score(in_blocks(data)), "inner": inner}, repeats={"a": 0.5}, **options)
 
 
+def by_manifest(data, **options):
+    if not (manifest := data.folder / "a.wsset").exists():
+        assert main(["index", *data.a, "--manifest", str(manifest), "--fields", "score"]) == 0
+    return ws.IndexedShards(manifest, block_size=len(data.rows) // 4, **options).where("score >= 3 AND width > 1")
+
+
+def joined_and_split(data, **options):
+    """The table lacks the worst samples, and its scores replace the stored ones."""
+    rows = [{"key": row.key, "score": -row.score, "txt": row.key} for row in data.rows if row.score]
+    joined = plain(data, **options).join(pyarrow.Table.from_pylist(rows), missing="drop")
+    return joined.where("score <= -2").split(0.9, 0.1)[0]
+
+
+def in_split(row):
+    return row.part == "a" and row.score >= 2 and hash_keys(Text.of([row.key]), 0)[0] < 0.9 * 2**64
+
+
+def by_language(data, **options):
+    return ws.mix(in_blocks(data).group_by("lang"), repeats={"x": 2}, **options)
+
+
 SOURCES = {
     "plain": SourceLine(plain),
     "mix": SourceLine(mixed, lambda row: 1.5 if row.part == "b" else 0.5 * good(row), at_home=0.7),
@@ -148,4 +174,7 @@ SOURCES = {
     "filtered": SourceLine(lambda data, **options: by_score(plain(data, **options)), good),
     "many blocks": SourceLine(in_blocks, at_home=0.6),
     "filtered blocks": SourceLine(lambda data, **options: by_score(in_blocks(data, **options)), good, at_home=0.6),
+    "manifest in blocks, by SQL": SourceLine(by_manifest, good, at_home=0.6),
+    "joined and split": SourceLine(joined_and_split, in_split),
+    "groups in blocks": SourceLine(by_language, lambda row: (row.part == "a") * (1 + (row.lang == "x")), at_home=0.6),
 }

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ..core.shape import Array, Shape, Sizes
-from ..media.kinds import REVISION
+from ..media.kinds import BY_ENDING, NOT_MEDIA, REVISION, extension
 from ..media.measure import Measure
 from .index import ShardIndex
 from .json_field import JsonField as JsonField
@@ -43,6 +43,32 @@ def column_name(column: Column) -> str:
 def standing_for(columns: Sequence[Column], fields: Sequence[str]) -> list[Column]:
     """The simplest columns that have the same values, in shards with these fields."""
     return [column.stands_for(fields) if isinstance(column, Measure) else column for column in columns]
+
+
+def plainest(measure: Measure, fields: Collection[str], always: Collection[str] = ()) -> Measure:
+    """As `stands_for`, where a field that `size=` names and one that a transform takes are also one and the same.
+
+    `always` are the fields that no sample lacks.
+
+    >>> plainest(Measure("jpg;png", "picture"), ["jpg", "json"]) == Measure(None, "picture")
+    True
+    >>> plainest(Measure(None, "picture", prefer="jpg"), ["jpg", "mask.png"], always=["jpg"]).spec
+    'jpg'
+    """
+    measure = measure.stands_for(fields)
+    spec = measure.prefer if measure.spec is None else measure.spec
+    named = [name for name in spec.split(";") if name in fields] if isinstance(spec, str) else []
+    if len(named) != 1 or measure.axes is not None:
+        return measure
+    alone = all(name in named or extension(name) in (*NOT_MEDIA, "json") for name in fields)
+    if not (alone or named[0] in always):
+        return measure
+    kind, taken = BY_ENDING.get(extension(named[0])), replace(measure, spec=None, prefer=named[0], skip=())
+    if kind and measure.measures in kind.measures and (default := taken.stands_for(fields)).prefer is None:
+        return default
+    if alone and named[0] in always and extension(named[0]) == "npy" and measure.measures == "length":
+        return replace(taken, prefer=None)
+    return replace(taken, spec=named[0], prefer=None)
 
 
 def has_column(index: ShardIndex, column: Column) -> bool:

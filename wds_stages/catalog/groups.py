@@ -6,7 +6,7 @@ import contextlib
 import json
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,16 +16,18 @@ import numpy as np
 from ..core.naming import sample_name
 from ..core.shape import Array, Sizes
 from ..media.measure import Measure
-from ..plans.population import Population
-from ..storage.files import cache_home, digest, written_whole
+from ..plans.course import Tally
+from ..plans.population import BLOCK_SIZE, Population
 from .columns import Column, join_column
 from .problems import Problems
 from .rows import BUILT_IN, Rows
 from .source import Block, Cut, Request, Source, Wrapper
+from .tallies import Tallies
 from .values import Values
 from .vocabulary import Vocabulary
 
 MOST_GROUPS = 100_000
+_HELD, _BLOCKS_OF_COLUMNS = 4 * BLOCK_SIZE, 4
 _NO_ROWS = np.empty(0, np.int64)
 
 
@@ -44,19 +46,18 @@ class Grouping:
     def __init__(self, source: Source, field: str, block_size: int) -> None:
         self.source, self.field = source, field
         self.blocks = len(source.cuts(block_size))
-        self._last: tuple[Cut, Measure | None, dict[Any, _Piece], dict[Any, Any]] | None = None
-        # A mix passes over a rare group many times in one block, so up to a block's worth of those are held whole.
+        self._last: tuple[Cut, Measure | None, dict[Any, _Piece]] | None = None
+        self._columns: dict[Cut, dict[Any, Any]] = {}
+        # A mix passes over a rare group many times in one block, so the rarest are held whole.
         self._rare: set[Any] = set()
         self._held: dict[Cut, tuple[Measure | None, dict[Any, _Piece]]] = {}
         self.counts = self._counted(source.cuts(block_size))
         values = sorted(self.counts, key=self.counts.__getitem__)
-        self._rare = set(
-            values[: np.cumsum([self.counts[value] for value in values]).searchsorted(block_size, "right")]
-        )
+        self._rare = set(values[: np.cumsum([self.counts[value] for value in values]).searchsorted(_HELD, "right")])
         self._held.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None, "_held": {}}
+        return vars(self) | {"_last": None, "_held": {}, "_columns": {}}
 
     def piece(self, cut: Cut, request: Request, value: Any) -> _Piece:
         if value in self._rare and (held := self._held.get(cut)) and held[0] == request.measure:
@@ -65,33 +66,38 @@ class Grouping:
 
     def column(self, cut: Cut, name: Any, read: Callable[[Cut], Any]) -> Any:
         """A column of the source, which is read once for all the groups."""
-        read_before = last[3] if (last := self._last) and last[0] == cut else {}
+        read_before = self._columns.pop(cut, {})
+        most = max(_BLOCKS_OF_COLUMNS, cut.of * _HELD // int(self.source.shards.starts[-1]))
+        self._columns = dict([*self._columns.items(), (cut, read_before)][-most:])
         if name not in read_before:
             read_before[name] = read(cut)
         return read_before[name]
 
     def _pieces(self, cut: Cut, request: Request) -> dict[Any, _Piece]:
         if (last := self._last) is None or last[:2] != (cut, request.measure):
-            last = self._last = cut, request.measure, self._divided(Rows(self.source, cut, request)), {}
+            last = self._last = cut, request.measure, self._divided(Rows(self.source, cut, request))
             self._held[cut] = request.measure, {value: own for value, own in last[2].items() if value in self._rare}
         return last[2]
 
     def _divided(self, rows: Rows) -> dict[Any, _Piece]:
         plain = self.field in BUILT_IN and self.field not in self.source.joined
         values = rows.built_in(self.field) if plain else rows.fields([self.field])[0]
-        listed, codes, population = values.tolist(), dict[Any, int](), rows.block.population
+        listed, population = values.tolist(), rows.block.population
         for row in values.problems:
             listed[row] = None
-        own = listed if len(rows.members) == len(listed) else [listed[row] for row in rows.members.tolist()]
+        own = listed if len(rows.members) == len(listed) else list(map(listed.__getitem__, rows.members.tolist()))
         try:
-            labels = np.array([codes.setdefault(v if v == v else None, len(codes)) for v in own], np.int32)
+            distinct = dict.fromkeys(own)
         except TypeError:
             row = next(row for row in rows.members.tolist() if isinstance(listed[row], (list, dict)))
             raise ValueError(
                 f"group_by({self.field!r}) needs one value a sample, but sample {sample_name(*rows.key_and_url(row))} "
                 f"has {str(listed[row])[:100]}; name a part of it, as in '{self.field}.0'"
             ) from None
+        codes: dict[Any, int] = {}
+        code_of = {value: codes.setdefault(value if value == value else None, len(codes)) for value in distinct}
         self._limit(len(codes))
+        labels = np.fromiter(map(code_of.__getitem__, own), np.min_scalar_type(len(codes)), len(own))
         by_value = map(np.copy, np.split(rows.members[labels.argsort(kind="stable")], np.bincount(labels).cumsum()))
         problems, sizes = Problems.of({**rows.block.problems, **values.problems}), population.sizes
         return {
@@ -104,22 +110,32 @@ class Grouping:
             raise ValueError(f"group_by({self.field!r}) makes over {MOST_GROUPS:,} groups; name a coarser field")
 
     def _counted(self, cuts: Sequence[Cut]) -> dict[Any, int]:
-        """For several blocks it takes a pass over them all, so it is kept where the source can be named."""
-        key = self.source.key()
-        path = cache_home() / "groups" / digest(key, self.field) if key is not None and len(cuts) > 1 else None
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            if path:
-                return dict(json.loads(path.read_bytes()))
+        """For several blocks it takes a pass over them all, which is shared and kept like a plan's counts."""
+
+        def counts_in(number: int) -> list[tuple[Any, int]]:
+            return [(value, len(piece.rows)) for value, piece in self._pieces(cuts[number], Request.bare()).items()]
+
+        def as_tally(number: int) -> Tally:
+            return {"json": np.frombuffer(json.dumps(counts_in(number), default=_unkept).encode(), np.uint8)}
+
+        blocks: Iterable[Any] = map(counts_in, range(len(cuts)))
+        if len(cuts) > 1 and (key := self.source.key()) is not None:
+            kept = Tallies([key, "groups", self.field, len(cuts)], len(cuts), self.source.shards.counts_home)
+            with contextlib.suppress(_UnkeptError):
+                blocks = (json.loads(tally["json"].tobytes()) for tally in kept.gather(as_tally))
         counts = Counter[Any]()
-        for cut in cuts:
-            counts.update({value: len(piece.rows) for value, piece in self._pieces(cut, Request.bare()).items()})
+        for block in blocks:
+            counts.update(dict(block))
             self._limit(len(counts))
-        with contextlib.suppress(OSError, TypeError):  # a value may be one that JSON cannot hold, such as a date
-            if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with written_whole(path) as file:
-                    file.write(json.dumps([*counts.items()]).encode())
         return dict(counts)
+
+
+class _UnkeptError(Exception):
+    """A value is one that JSON cannot hold, such as a date."""
+
+
+def _unkept(value: Any) -> None:
+    raise _UnkeptError
 
 
 class Group(Wrapper):

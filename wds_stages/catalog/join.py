@@ -35,6 +35,9 @@ class Joined(Wrapper):
         inner = self.inner.key()
         return None if inner is None else [inner, "join", self._table.digest, self._missing]
 
+    def sizes_key(self, measure: Measure | None) -> Any:
+        return measure.column if measure and self._changes(measure) else self.inner.sizes_key(measure)
+
     @property
     def joined(self) -> Sequence[str]:
         return [*self._table.columns, *self.inner.joined]

@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
-import os
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import Handler, ShardError
 from ..core.shape import Array
+from ..media.measure import Measure
 from ..storage.shard import Shard
 from ..storage.urls import local_path
-from .columns import Column, join_column, standing_for
+from .columns import Column, join_column, plainest, standing_for
 from .index_store import IndexStore
 from .indexing import Entry, Indexed, index_shards
 from .shard_list import ShardList
+from .tallies import CountsHome
 
 # Up to this many shards, the pass that opens the indexes also reads the first columns from them.
 _READ_AT_ONCE = 2048
 # From here on, a manifest saves seconds at every start.
 _MANY_LOCAL, _MANY_REMOTE, _MANY_SAMPLES = 2000, 500, 10_000_000
+_SUGGESTED: set[tuple[str, int]] = set()  # the first shard and the number of shards
 
 
 class ListedShards(ShardList):
-    """Shared by an `IndexedShards` and all that is composed from it."""
+    """Shared by an `IndexedShards` and all that is composed from it. `speaks` tells whether this is the first rank."""
 
-    def __init__(self, urls: list[str], store: IndexStore, handler: Handler) -> None:
-        self.urls, self.store, self.handler = urls, store, handler
+    def __init__(self, urls: list[str], store: IndexStore, handler: Handler, speaks: Callable[[], bool]) -> None:
+        self.urls, self.store, self.handler, self._speaks = urls, store, handler, speaks
+        self.counts_home = None if store.index_dir is None else CountsHome(store.index_dir / "counts")
         self.options = store.options
         self._entries: list[Entry] | None = None
         self._first: tuple[list[Column], list[Indexed]] | None = None
@@ -55,7 +59,7 @@ class ListedShards(ShardList):
             )
         self._entries = [indexed.entry for indexed in found if indexed.entry]
         self._first = (columns, found) if read and columns else None
-        _suggest_manifest(self._entries, time.monotonic() - began)
+        _suggest_manifest(self._entries, time.monotonic() - began, self._speaks)
 
     @property
     def entries(self) -> list[Entry]:
@@ -79,6 +83,13 @@ class ListedShards(ShardList):
     def copied_whole(self) -> bool:
         return not all(entry.by_ranges or (entry.plain and local_path(entry.url)) for entry in self.entries)
 
+    @cached_property
+    def _fields(self) -> list[str]:
+        return sorted({field for entry in self.entries for field in entry.fields})
+
+    def plainest(self, measure: Measure) -> Measure:
+        return plainest(measure, self._fields)
+
     def entry(self, number: int) -> Entry:
         return self.entries[number]
 
@@ -100,9 +111,11 @@ class ListedShards(ShardList):
         return [join_column(parts) for parts in zip(*(indexed.columns for indexed in found))]
 
 
-def _suggest_manifest(entries: Sequence[Entry], seconds: float) -> None:
+def _suggest_manifest(entries: Sequence[Entry], seconds: float, speaks: Callable[[], bool]) -> None:
     samples, many = sum(entry.samples for entry in entries), _MANY_LOCAL if local_path(entries[0].url) else _MANY_REMOTE
-    if (len(entries) >= many or samples >= _MANY_SAMPLES) and os.environ.get("RANK", "0") == "0":
+    name = entries[0].url, len(entries)
+    if (len(entries) >= many or samples >= _MANY_SAMPLES) and name not in _SUGGESTED and speaks():
+        _SUGGESTED.add(name)
         warnings.warn(
             f"each rank opens the indexes of all {len(entries):,} shards ({samples:,} samples) at every start, which "
             f"took {seconds:.1f} s. With a manifest it opens one file, and then only the shards that it reads: run "

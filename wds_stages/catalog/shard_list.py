@@ -6,22 +6,24 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import OutageError, ShardError
 from ..core.shape import Array
+from ..media.measure import Measure
 from ..storage.files import digest
 from .columns import Column
 from .indexing import Entry
+from .tallies import CountsHome
 
 
 class ShardList(ABC):
     """A sample's storage number counts through the shards in order."""
 
     options: Mapping[str, Any] = {}  # the user's `storage_options`
+    counts_home: CountsHome | None = None  # besides the user's cache
 
     def load(self, columns: Sequence[Column]) -> None:  # noqa: B027
         """Is told first which columns will be wanted, so that one pass over the shards can make them all."""
@@ -70,9 +72,13 @@ class ShardList(ABC):
         """Without opening the shard."""
         return self.entry(number).url
 
-    def counts_folder(self) -> Path | None:
-        """Where counts that were made for these shards are kept, if not in the user's cache."""
-        return None
+    def first_listing(self, number: int) -> int:
+        """Where parts of a mix are cut from the same shards, the number that this shard has in the first."""
+        return number
+
+    def plainest(self, measure: Measure) -> Measure:
+        """One name for all the measures that are known to give these shards' samples the same sizes."""
+        return measure
 
     @cached_property
     def starts(self) -> Array:
@@ -90,7 +96,7 @@ class ShardList(ABC):
         }
 
     @cached_property
-    def twins(self) -> dict[int, int]:
+    def twins(self) -> Mapping[int, int]:
         """For a shard with the same keys and sizes as earlier ones, how many those are."""
         seen, twins = Counter[str](), {}
         for number, content in enumerate(self.contents):

@@ -60,7 +60,8 @@ class Block:
     def sound(self) -> tuple[Population, dict[int, str]]:
         """The population without the members that have a problem, and those problems by storage number."""
         population, rows = self.population, np.fromiter(self.problems, np.int64, len(self.problems))
-        rows = rows if population.members is None else np.intersect1d(rows, population.members)
+        if population.members is not None and len(rows):
+            rows = rows[np.isin(rows, population.members, kind="table")]
         problems = {int(population.stored(row)): self.problems[row] for row in rows.tolist()}
         return population.without(rows) if problems else population, {**problems, **self.unplanned}
 
@@ -98,6 +99,10 @@ class Source(ABC):
     @abstractmethod
     def key(self) -> Any:
         """Plain values that settle which samples it gives, so that counts of them can be kept; or None."""
+
+    def sizes_key(self, measure: Measure | None) -> Any:
+        """The same for the sizes that a measure gives them. Stages that name one field differently get one key."""
+        return "no sizes" if measure is None else self.shards.plainest(measure).column
 
     def extent(self, request: Request) -> int:
         """The rows that its blocks must hold between them."""
@@ -184,6 +189,9 @@ class Wrapper(Source):
 
     def key(self) -> Any:
         return self.inner.key()
+
+    def sizes_key(self, measure: Measure | None) -> Any:
+        return self.inner.sizes_key(measure)
 
     def extent(self, request: Request) -> int:
         return self.inner.extent(request)

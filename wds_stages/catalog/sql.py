@@ -58,6 +58,8 @@ class Expression:
             if (name := node.get("function_name")) and not node.get("is_operator") and _changes(name.lower()):
                 raise self._error(f"calls {name}(), which may differ among ranks", "for a random part, use split()")
         self._tree = json.dumps(tree)
+        with _cursor() as cursor:
+            self.query = _written(cursor, self._tree)  # the same however the text is spaced
         self.names = tuple(dict.fromkeys(".".join(node["column_names"]) for node in _columns(listed[0])))
 
     def __str__(self) -> str:
@@ -77,7 +79,7 @@ class Expression:
         table = pyarrow().table({"row": np.arange(count), **{labels[n]: _comparable(arrays[n]) for n in self.names}})
         with _cursor() as cursor:
             try:
-                query = cursor.execute("SELECT json_deserialize_sql(?::JSON)", [json.dumps(tree)]).fetchall()[0][0]
+                query = _written(cursor, json.dumps(tree))
                 condition = f"({query.removeprefix('SELECT ')})" + " IS NULL" * unknown
                 cursor.register("samples", table)
                 found = cursor.execute(f'SELECT "row" FROM samples WHERE {condition}').fetchnumpy()
@@ -105,6 +107,10 @@ def _cursor() -> Any:
     if os.getpid() not in _DATABASES:
         _DATABASES[os.getpid()] = need("duckdb", "tables").connect(config=_SEALED)
     return _DATABASES[os.getpid()].cursor()
+
+
+def _written(cursor: Any, tree: str) -> str:
+    return str(cursor.execute("SELECT json_deserialize_sql(?::JSON)", [tree]).fetchall()[0][0])
 
 
 def _changes(function: str) -> bool:

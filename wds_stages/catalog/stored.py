@@ -49,11 +49,12 @@ class Stored(Source):
         column = self.columns(cut, [request.measure])[0] if request.measure else None
         touched, own = cut_shards(self.shards, cut)
         counts = self.shards.counts[touched]
+        narrow = np.int32 if own.stop < 2**31 else np.int64
         population = Population(
             int(counts.sum()),
             column and column.sizes,
             counts,
-            members=None if len(own) == counts.sum() else np.arange(own.start, own.stop),
+            members=None if len(own) == counts.sum() else np.arange(own.start, own.stop, dtype=narrow),
             numbers=None if cut.of == 1 else ranges(self.shards.starts[touched], counts),
         )
         return Block(population, column.problems if column else {})

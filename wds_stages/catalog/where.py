@@ -51,7 +51,7 @@ class Sql(Test):
         self._expression, self._vocabulary = Expression(text), vocabulary
 
     def key(self) -> Any:
-        return ["sql", self._expression.text]
+        return ["sql", self._expression.query]
 
     def judge(self, rows: Rows) -> tuple[Array, Mapping[int, str]]:
         columns, members = self._columns(rows), rows.members
@@ -66,10 +66,10 @@ class Sql(Test):
         kept, problems = among(members), [values.problems for values in columns.values() if values.problems]
         if not problems:
             return kept, {}
-        doubted = np.intersect1d(np.concatenate([each.rows for each in problems]), members)
+        doubted = members[np.isin(members, np.concatenate([each.rows for each in problems]), kind="table")]
         unjudged = among(doubted, unknown=True)
         causes = {row: next(each[row] for each in problems if row in each) for row in unjudged.tolist()}
-        return np.union1d(kept, unjudged), causes
+        return np.sort(np.concatenate([kept, unjudged])), causes
 
     def _columns(self, rows: Rows) -> dict[str, Values]:
         """As in SQL elsewhere, a name's letter case counts only where two names differ by nothing else."""

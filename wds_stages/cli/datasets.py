@@ -5,19 +5,31 @@ from __future__ import annotations
 import argparse
 import os
 import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ..catalog.join import MISSING
 from ..execution.planned.dataset import PlannedDataset
 from ..execution.planned.mix import mix
+from ..plans.population import Shuffle
 from .options import open_shards
 
-_SHUFFLES = {"lanes": True, "full": "full", "none": False}
+_SHUFFLES: dict[str, Shuffle] = {"lanes": True, "full": "full", "none": False}
 
 
 def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--shuffle", choices=_SHUFFLES, default="lanes")
     add("--block-size", type=int, help="as given to IndexedShards, so that the counts serve the run")
+    add("--seed", type=int, default=0, help="likewise, as given to mix")
+    add = parser.add_argument_group(
+        "choosing samples", "Tables are joined first, then filters apply. After NAME=, either is for that part alone."
+    ).add_argument
+    add("--where", action="append", default=[], metavar="SQL", help='such as "width >= 512 AND score > 5"')
+    add("--join", action="append", default=[], metavar="TABLE", help="Parquet, CSV or JSON Lines: a file or a pattern")
+    add("--on", default="key", help="the tables' column of keys (default: key)")
+    add("--missing", choices=MISSING, default="error", help="what a sample with no row gets")
+    add("--group-by", metavar="FIELD", help="mix a part for each value of this field")
     add = parser.add_argument_group(
         "a mix", "Each of the shards' arguments is a part, as NAME=SHARDS or SHARDS."
     ).add_argument
@@ -30,17 +42,47 @@ def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
 
 def open_dataset(arguments: argparse.Namespace) -> PlannedDataset:
     shuffle = _SHUFFLES[arguments.shuffle]
-    options: dict[str, Any] = {"shuffle": shuffle, "block_size": arguments.block_size}
     amounts = {name: _numbers(name, getattr(arguments, name)) for name in ("weights", "repeats")}
     amounts |= {"temperature": arguments.temperature, "total": arguments.total}
     parts = [_named(text) for text in arguments.shards]
-    if all(value is None for value in amounts.values()) and all(name == urls for name, urls in parts):
-        return open_shards(arguments, **options)
-    named: dict[str, list[str]] = {}
+    weighted = any(value is not None for value in amounts.values())
+    mixed = any(name != urls for name, urls in parts) or (weighted and not arguments.group_by)
+    named: dict[Any, list[str]] = {}
     for name, urls in parts:
-        named.setdefault(name, []).append(urls)
-    datasets = {name: open_shards(arguments, urls=urls, **options) for name, urls in named.items()}
-    return mix(datasets, by=arguments.by, shuffle=options["shuffle"], **amounts)
+        named.setdefault(name if mixed else None, []).append(urls)
+    datasets = {name: _chosen(arguments, name, named, shuffle) for name in named}
+    if arguments.group_by:
+        if mixed:
+            raise ValueError("--group-by makes the parts of the mix, so give the shards without NAME=")
+        datasets = {str(value): group for value, group in datasets[None].group_by(arguments.group_by).items()}
+    elif not mixed:
+        return datasets[None]
+    return mix(datasets, by=arguments.by, shuffle=shuffle, seed=arguments.seed, **amounts)
+
+
+def _chosen(
+    arguments: argparse.Namespace, name: Any, named: Mapping[Any, list[str]], shuffle: Shuffle
+) -> PlannedDataset:
+    """One part, after its joins and filters."""
+
+    def own(texts: Iterable[str]) -> Iterator[str]:
+        for text in texts:
+            part, equals, rest = text.partition("=")
+            if not (equals and part in named):
+                yield text
+            elif part == name:
+                yield rest
+
+    dataset: PlannedDataset = open_shards(
+        arguments, arguments.seed, urls=named[name], shuffle=shuffle, block_size=arguments.block_size
+    )
+    if home := dataset.source.shards.counts_home:
+        home.uploads = True
+    for table in own(arguments.join):
+        dataset = dataset.join(table, on=arguments.on, missing=arguments.missing)
+    for text in own(arguments.where):
+        dataset = dataset.where(text)
+    return dataset
 
 
 def _named(text: str) -> tuple[str, str]:

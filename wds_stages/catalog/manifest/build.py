@@ -116,7 +116,8 @@ def _reuse(manifest: Manifest, todo: Mapping[str, str], target: str, columns: Se
     with Background(CONNECTIONS) as pool:
         versions = pool.map(lambda number: _version(Shard(todo[paths[number]], manifest.options)), wanted)
         same = np.array([n for n, version in zip(wanted, versions) if version == manifest.listed(n).version], np.int64)
-    writer.fields.update(manifest.fields if len(same) else ())
+    if len(same):
+        writer.note_fields(manifest.fields, manifest.always)
     groups = np.split(same, np.flatnonzero(np.diff(manifest.counts[same].cumsum() // _ROWS_AT_ONCE)) + 1)
     for numbers in tqdm(groups if len(same) else (), desc="copying", unit="M samples", delay=1):
         shards = [manifest.listed(number)._replace(path=paths[number]) for number in numbers.tolist()]
@@ -144,7 +145,9 @@ def _index(
         if (entry := indexed.entry) is not None:
             index = ShardIndex(*arrayfile.load(entry.index_path, verify=False))
             version = "" if indexed.errors else version or ""  # a damaged shard is looked at again each time
-            writer.fields.update(index.meta["fields"])
+            fields, members = index.meta["fields"], np.bincount(index.arrays["fields"])
+            if entry.samples:
+                writer.note_fields(fields, [name for name, count in zip(fields, members) if count == entry.samples])
             shard = Listed(path, entry.samples, entry.content, entry.fingerprint, entry.plain, version)
             writer.add([shard], [read_column(index, column) for column in columns])
     return {path: (indexed.entry, indexed.errors) for path, indexed in zip(todo, found)}

@@ -51,10 +51,7 @@ class Manifest:
             raise ShardError(f"manifest {shown(url)} cannot be opened ({error.strerror}); check the path") from None
         self.has_ranges = self._file.has_ranges
         with self._reading():
-            footer = self._footer()
-            self.checksum = zlib.crc32(footer)
-            source = pyarrow().BufferReader(_MAGIC + footer + struct.pack("<I", len(footer)) + _MAGIC)
-            self._metadata = pyarrow("parquet").ParquetFile(source, thrift_string_size_limit=2**31 - 1).metadata
+            self.checksum, self._metadata = _parsed(self._footer())
             header = json.loads(self._metadata.metadata[HEADER.encode()])
             if header["version"] != VERSION:
                 raise ShardError(
@@ -63,6 +60,7 @@ class Manifest:
                 )
             self.described: dict[str, Any] = header["columns"]
             self.fields: list[str] = header["fields"]
+            self.always: list[str] = header.get("always", [])  # the fields that no sample lacks
             self.revision: int = header["revision"]
             self.errors: list[tuple[int, str]] = [(int(number), str(text)) for number, text in header["errors"]]
             self._shards = [header["shards"][name] for name in Listed._fields]
@@ -75,6 +73,7 @@ class Manifest:
             inside = (self.counts >= 0) & (self._starts >= 0) & (self._starts + self.counts <= self._edges[-1])
             if not inside.all() or {len(each) for each in self._shards} != {len(self.counts)}:
                 raise ValueError("its shards and its rows disagree")
+        pyarrow().default_memory_pool().release_unused()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopened, (self.url, self.options, self.checksum)
@@ -111,7 +110,10 @@ class Manifest:
         coded = [name for entry in entries if (name := entry["parts"].get("problem")) in names]
         with self._reading():
             table = self._rows(self._starts[shards], self.counts[shards], names, coded)
-            return [layout.from_table(entry, table) for entry in entries]
+            found = [layout.from_table(entry, table) for entry in entries]
+        del table
+        pyarrow().default_memory_pool().release_unused()  # or Arrow keeps as much again, which NumPy cannot use
+        return found
 
     def _rows(self, starts: Array, counts: Array, names: list[str], coded: list[str]) -> Any:
         """Runs of rows, in the order given. Only one row group is unpacked at a time."""
@@ -133,7 +135,7 @@ class Manifest:
                 for place, first, rows in pieces.get(group, ()):
                     # A slice would keep the whole group in memory.
                     whole = 2 * rows > table.num_rows or not names
-                    tables[place] = table.slice(first, rows) if whole else table.take(np.arange(first, first + rows))
+                    tables[place] = table.slice(first, rows) if whole else _copied(table.slice(first, rows))
         return pa.concat_tables(tables or [table.slice(0, 0)])
 
     def _fetches(self, groups: list[int], names: list[str]) -> Iterator[tuple[list[int], list[tuple[int, int]]]]:
@@ -168,6 +170,16 @@ class Manifest:
                 f"{shown(self.url)} is not a manifest, or is damaged ({type(error).__name__}: {error}); "
                 "write it again with `wds-stages index SHARDS --manifest FILE`"
             ) from error
+
+
+def _parsed(footer: bytes) -> tuple[int, Any]:
+    source = pyarrow().BufferReader(b"".join([_MAGIC, footer, struct.pack("<I", len(footer)), _MAGIC]))
+    return zlib.crc32(footer), pyarrow("parquet").ParquetFile(source, thrift_string_size_limit=2**31 - 1).metadata
+
+
+def _copied(table: Any) -> Any:
+    pa = pyarrow()
+    return pa.table([pa.concat_arrays(column.chunks) for column in table.columns], names=table.column_names)
 
 
 def _merged(starts: Array, counts: Array) -> Iterator[tuple[int, int]]:

@@ -20,6 +20,7 @@ _DEFAULT_SIZES = (
     {"height": "height", "width": "width", "length": "frames", "problem": "picture_problem"},
     {"height": "length_height", "width": "length_width", "length": "length", "problem": "length_problem"},
 )
+_DTYPES = {"int32": np.int32, "int64": np.int64, "double": np.float64}
 _TAKEN = {SHARD, "key", *(name for names in _DEFAULT_SIZES for name in names.values())}
 
 
@@ -74,17 +75,23 @@ def from_table(entry: Mapping[str, Any], table: Any) -> Any:
     problems = Problems()
     if "problem" in parts and parts["problem"].null_count < rows:
         coded = whole_array(parts["problem"].unify_dictionaries())
-        problems = Problems.coded(coded.indices.fill_null(-1).to_numpy(), coded.dictionary.to_pylist())
+        problems = Problems.coded(_numbers(coded.indices, -1), coded.dictionary.to_pylist())
     if "value" in entry["parts"]:
         return ArrowValues(parts["value"], problems=problems)
-    sides = np.ones((rows, 2), np.int32)
-    for at, axis in enumerate(_AXES[:2]):
-        if axis in parts:
-            sides[:, at] = _numbers(parts[axis])
-    lengths = _numbers(parts["length"]) if "length" in parts else np.broadcast_to(np.int64(1), rows)
+    sides = np.broadcast_to(np.int32(1), (rows, 2))
+    if "height" in parts or "width" in parts:
+        sides = np.stack([_numbers(parts[axis], 1) if axis in parts else sides[:, 0] for axis in _AXES[:2]], axis=1)
+    lengths = _numbers(parts["length"], 1) if "length" in parts else np.broadcast_to(np.int64(1), rows)
     return SizeColumn(sides, lengths, problems)
 
 
-def _numbers(array: Any) -> Array:
-    numbers: Array = (array.fill_null(1) if array.null_count else array).to_numpy()
-    return numbers
+def _numbers(array: Any, absent: int) -> Array:
+    """Arrow's own `to_numpy` and `fill_null` import pandas, which takes longer than reading a block."""
+    pieces = [np.empty(0, _DTYPES[str(array.type)])]
+    for chunk in pyarrow().chunked_array(array).chunks:
+        (valid, data), rows = chunk.buffers(), slice(chunk.offset, chunk.offset + len(chunk))
+        numbers = np.frombuffer(data, pieces[0].dtype, rows.stop)[rows]
+        if chunk.null_count:
+            numbers = np.where(np.unpackbits(np.frombuffer(valid, np.uint8), bitorder="little")[rows], numbers, absent)
+        pieces.append(numbers)
+    return np.concatenate(pieces)

@@ -59,6 +59,11 @@ def resolve(name: str, manifest: str) -> str:
     return host + posixpath.normpath(posixpath.join(posixpath.dirname(path), name)) + query
 
 
+def with_ending(url: str, ending: str) -> str:
+    host, path, query = _split(url)
+    return host + path + ending + query
+
+
 def _split(url: str) -> tuple[str, str, str]:
     """The scheme with the host, the absolute path and the query. A local file has only the path."""
     found = _HOST.match(url)

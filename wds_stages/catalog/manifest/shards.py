@@ -10,15 +10,19 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import Handler, ShardError
+from ...core.memory import release_freed
 from ...core.naming import shown
 from ...core.shape import Array
 from ...media.measure import Measure
 from ...storage.urls import local_path
-from ..columns import DEFAULT_COLUMNS, Column, SizeColumn, join_column, standing_for
+from ..columns import DEFAULT_COLUMNS, Column, SizeColumn, join_column, plainest
 from ..index_store import IndexStore
 from ..indexing import Entry, Indexed, index_shards
 from ..shard_list import ShardList
+from ..tallies import CountsHome
+from . import layout
 from .file import Manifest
+from .places import with_ending
 
 # With fewer shards than this, opening their indexes is not worth a word.
 _MANY_SHARDS = 200
@@ -27,7 +31,10 @@ _MANY_SHARDS = 200
 class ManifestShards(ShardList):
     def __init__(self, url: str, store: IndexStore, handler: Handler) -> None:
         self._manifest, self._store, self._handler = Manifest(url, store.options), store, handler
+        release_freed()  # the footer, in the forms that it went through
         self.options = store.options
+        beside = with_ending(self._manifest.url, ".counts")
+        self.counts_home = CountsHome(Path(beside)) if local_path(beside) else CountsHome(None, beside, store.options)
         self._count: int | None = None
         self._entries: dict[int, Entry] = {}
         self._told: set[str | None] = set()
@@ -67,7 +74,7 @@ class ManifestShards(ShardList):
         return self._entries[number]
 
     def columns(self, numbers: Array, columns: Sequence[Column]) -> list[Any]:
-        manifest, columns = self._manifest, standing_for(columns, self._manifest.fields)
+        manifest, columns = self._manifest, [self._as_held(column) for column in columns]
         held = [at for at, column in enumerate(columns) if manifest.holds(column)]
         found = dict(zip(held, manifest.read(numbers, [columns[at] for at in held]) if held else ()))
         for at in [at for at, column in enumerate(columns) if column == Measure()]:
@@ -81,9 +88,16 @@ class ManifestShards(ShardList):
             found.update(zip(lacking, map(join_column, zip(*(each.columns for each in indexed)))))
         return [found[at] for at in range(len(columns))]
 
-    def counts_folder(self) -> Path | None:
-        path = local_path(self._manifest.url)
-        return None if path is None else Path(f"{path}.counts").absolute()
+    def plainest(self, measure: Measure) -> Measure:
+        return plainest(measure, self._manifest.fields, self._manifest.always)
+
+    def _as_held(self, column: Column) -> Column:
+        """A column with the same values that the manifest holds, if there is one."""
+        if not isinstance(column, Measure):
+            return column
+        held = (layout.column_of(entry) for entry in self._manifest.described.values())
+        same = (each for each in held if isinstance(each, Measure) and self.plainest(each) == self.plainest(column))
+        return next(filter(self._manifest.holds, same), column.stands_for(self._manifest.fields))
 
     def _indexed(self, numbers: Sequence[int], columns: Sequence[Column]) -> list[Indexed]:
         found = index_shards([self.url(number) for number in numbers], self._store, columns)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -25,12 +25,18 @@ class Writer:
 
     def __init__(self, columns: Sequence[Column], spill: BinaryIO) -> None:
         self.described, self._spill = layout.describe(columns), spill
-        self.fields: set[str] = set()
+        self._fields: set[str] = set()
+        self._always: set[str] | None = None
         self._shards: dict[str, tuple[Listed, int, int]] = {}  # with the offset and size of its rows
         self._types: dict[str, set[Any]] = {}
 
     def __contains__(self, path: str) -> bool:
         return path in self._shards
+
+    def note_fields(self, fields: Iterable[str], always: Iterable[str]) -> None:
+        """The fields of some shards' samples, and those that none of them lacks."""
+        self._fields.update(fields)
+        self._always = set(always) if self._always is None else self._always.intersection(always)
 
     def add(self, shards: Sequence[Listed], columns: Sequence[Any]) -> None:
         """`columns` run through these shards in turn."""
@@ -61,7 +67,8 @@ class Writer:
         with parquet_writer(file, schema) as writer:
             for table in self._groups([shards[number] for number in block_draw(len(shards))], schema, rows):
                 writer.write_table(table, row_group_size=rows)
-            writer.add_key_value_metadata(header(shards, self.described, sorted(self.fields), errors))
+            fields = sorted(self._fields), sorted(self._always or ())
+            writer.add_key_value_metadata(header(shards, self.described, *fields, errors))
         return samples
 
     def _groups(self, shards: Sequence[Listed], schema: Any, rows: int) -> Iterator[Any]:
@@ -99,12 +106,17 @@ def parquet_writer(file: Any, schema: Any) -> Any:
 
 
 def header(
-    shards: Sequence[Listed], described: Mapping[str, Any], fields: Sequence[str], errors: Sequence[tuple[int, str]]
+    shards: Sequence[Listed],
+    described: Mapping[str, Any],
+    fields: Sequence[str],
+    always: Sequence[str],
+    errors: Sequence[tuple[int, str]],
 ) -> dict[str, str]:
     """What the footer says of the shards, whose rows stand in the order of `block_draw`."""
     table = dict(zip(Listed._fields, zip(*shards)))
     counts, order = np.array(table["samples"], np.int64), block_draw(len(shards))
     first_rows = np.empty_like(counts)
     first_rows[order] = counts[order].cumsum() - counts[order]
-    facts = {"version": VERSION, "revision": REVISION, "columns": described, "fields": fields, "errors": errors}
+    facts = {"version": VERSION, "revision": REVISION, "columns": described, "errors": errors}
+    facts |= {"fields": fields, "always": always}
     return {HEADER: json.dumps(facts | {"shards": table | {"first_row": first_rows.tolist()}}, separators=(",", ":"))}

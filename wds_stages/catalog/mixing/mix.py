@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -120,7 +120,11 @@ class Mix(Source):
 
     def key(self) -> Any:
         keys = [part.source.key() for part in self._parts]
-        return None if None in keys else ["mix", keys, self._amounts]
+        return None if None in keys else ["mix", keys, self._amounts, self._seed]
+
+    def sizes_key(self, measure: Measure | None) -> Any:
+        keys = [leaf.source.sizes_key(measure) for leaf in self._leaves]
+        return None if None in keys else keys
 
     def epoch_facts(self) -> dict[str, Any]:
         inner = [part.source.epoch_facts() for part in self._parts]
@@ -196,28 +200,38 @@ class Mix(Source):
     def _worked_out(self, request: Request) -> _Known:
         if (known := self._known) is None or known.measure != request.measure:
             self._whole, small = {}, self._stored(request) <= BLOCK_SIZE
-            sizes = np.array([sum(self._sizes(at, request, small)) for at in range(len(self._leaves))])
+            sizes, kin = np.zeros((len(self._leaves), 2)), dict[int, list[int]]()
+            for at, leaf in enumerate(self._leaves):
+                kin.setdefault(id(leaf.source.shards), []).append(at)
+            for leaves in kin.values():
+                sizes[leaves] = self._sizes(leaves, request, small)
             self._known = known = _Known(request.measure, sizes, self.leaf_passes(sizes))
         return known
 
-    def _sizes(self, at: int, request: Request, small: bool) -> Iterator[Array]:
-        """A leaf's samples and their length, block by block. Those of a large mix are kept, like a plan's counts."""
-        source, counted = self._leaves[at].source, request
+    def _sizes(self, leaves: Sequence[int], request: Request, small: bool) -> Array:
+        """The samples and the length of leaves that are cut from the same shards, and so take each block in turn.
+
+        Those of a large mix are kept, like a plan's counts.
+        """
+        sources, counted = [self._leaves[at].source for at in leaves], request
         if request.measure is None and self.weighs_length():
             counted = replace(request, measure=Measure(measures="length"))
-        blocks = -(-source.extent(counted) // BLOCK_SIZE)
+        blocks = -(-sources[0].extent(counted) // BLOCK_SIZE)
 
-        def count(number: int) -> Tally:
-            block = source.block(Cut(number, blocks), counted)
+        def size(at: int, number: int) -> list[float]:
+            block = self._leaves[at].source.block(Cut(number, blocks), counted)
             if small and counted is request:
                 self._whole[at] = block
             population = block.sound()[0]
-            length = 0 if population.sizes is None else population.member_sizes().columns()[2].sum()
-            return {"size": np.array([len(population), length], float)}
+            return [len(population), 0 if population.sizes is None else population.member_sizes().columns()[2].sum()]
 
-        key = [source.key(), counted.measure.column if counted.measure else "no sizes", "size", blocks]
-        tallies = Tallies(None if small or None in key else key, blocks, source.shards.counts_folder())
-        return (tally["size"] for tally in tallies.gather(count))
+        def count(number: int) -> Tally:
+            return {"sizes": np.array([size(at, number) for at in leaves], float)}
+
+        keys = [None] if small else [key for each in sources for key in (each.key(), each.sizes_key(counted.measure))]
+        tallies = Tallies(None if None in keys else [keys, "sizes", blocks], blocks, sources[0].shards.counts_home)
+        sizes: Array = np.sum([tally["sizes"] for tally in tallies.gather(count)], axis=0)
+        return sizes
 
     def _leaf_block(self, at: int, request: Request, cut: Cut) -> Block:
         return (cut.of == 1 and self._whole.get(at)) or self._leaves[at].source.block(cut, request)

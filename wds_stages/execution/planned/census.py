@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from ...rules.rule import Rule
 
 # Each lane holds a shard open, which for one that must be unpacked or downloaded whole means a copy on disk.
 _LANES_OF_COPIES = 8
+_SLICE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Census:
             stop := next((number for number in sorted(problems) if not refuse(number, problems[number])), None)
         ) is not None:
             population = population.without(np.flatnonzero(population.stored(np.arange(population.count)) >= stop))
-        self._chosen[block] = _summed(self._numbers(population) if found.chosen is None else found.chosen)
+        self._chosen[block] = _summed(_number_slices(population) if found.chosen is None else [found.chosen])
         population = replace(population, seed=self.seed, shuffle=self.shuffle, recipe=self.recipe, block=block)
         if self.recipe.blocks == 1:
             if not len(population):
@@ -139,9 +140,9 @@ class Census:
 
     def _kept(self) -> Tallies:
         source, measure = self.settings.source, self.settings.measure
-        parts = [source.key(), self.settings.rule.tally_key(), measure.column if measure else "no sizes"]
+        parts = [source.key(), self.settings.rule.tally_key(), source.sizes_key(measure)]
         key = None if None in parts else [*parts, self.recipe.blocks, bool(self.shuffle)]
-        return Tallies(key, self.recipe.blocks, source.shards.counts_folder())
+        return Tallies(key, self.recipe.blocks, source.shards.counts_home)
 
     def _tally(self, block: int) -> Tally:
         population, rule = self.population(block, 0), self.settings.rule
@@ -165,10 +166,19 @@ class Census:
         return ValueError(f"none of the {count} samples is left after the filters and the handler{cause}")
 
 
-def _summed(numbers: Array) -> Array:
-    """Their count and a checksum, both of which add up over blocks, however those are cut."""
-    mixed = numbers.astype(np.uint32)
-    for _ in range(2):
-        mixed *= np.uint32(0x9E3779B1)
-        mixed ^= mixed >> np.uint32(15)
-    return np.array([len(numbers), mixed.sum(dtype=np.uint32)], np.int64)
+def _number_slices(population: Population) -> Iterator[Array]:
+    """The members' storage numbers, a few at a time."""
+    for start in range(0, len(population), _SLICE):
+        yield population.stored(population.rows(np.arange(start, min(len(population), start + _SLICE))))
+
+
+def _summed(slices: Iterable[Array]) -> Array:
+    """The count and a checksum of some numbers, both of which add up over blocks, however those are cut."""
+    count = total = 0
+    for numbers in slices:
+        mixed = numbers.astype(np.uint32)
+        for _ in range(2):
+            mixed *= np.uint32(0x9E3779B1)
+            mixed ^= mixed >> np.uint32(15)
+        count, total = count + len(numbers), total + int(mixed.sum(dtype=np.uint32))
+    return np.array([count, total % 2**32], np.int64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import webdataset as wds
@@ -16,6 +17,7 @@ from ...catalog.stored import Stored
 from ...core.errors import Handler
 from ...plans.population import Shuffle
 from ...storage.urls import Urls, expand
+from ..launchers import local_rank
 from ..ranks import Ranks
 from .dataset import PlannedDataset
 
@@ -60,6 +62,17 @@ class IndexedShards(PlannedDataset):
             )
         store = IndexStore.at(index_dir, storage_options)
         manifest = lone_manifest(urls := expand(urls, store.options))
-        source = Stored(ManifestShards(manifest, store, handler) if manifest else ListedShards(urls, store, handler))
         ranks = Ranks(rank, world_size)
+        source = Stored(
+            ManifestShards(manifest, store, handler)
+            if manifest
+            else ListedShards(urls, store, handler, partial(_is_first, ranks))
+        )
         super().__init__(source, seed=seed, shuffle=shuffle, ranks=ranks, handler=handler, block_size=block_size)
+
+
+def _is_first(ranks: Ranks) -> bool:
+    try:
+        return ranks.get()[0] == 0
+    except RuntimeError:  # indexes may be made before the process group is
+        return local_rank() == 0

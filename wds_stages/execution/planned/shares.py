@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...core.memory import release_freed
 from ...plans.course import Course, Stretch, refusal
 from ...plans.population import Recipe
 from ...plans.position import Position
@@ -63,6 +64,7 @@ class Shares:
             if not (folder / "share").exists():
                 stretch, share = self.course(position, world_size, epoch_steps).stretch(position, rank)
                 arrayfile.save(folder / "share", stretch.plain(), {} if share is None else share.arrays())
+                release_freed()
             prepared = _loaded(folder)
             kept = _KEPT if prepared.stretch.steps == prepared.stretch.length else _KEPT_OF_SEVERAL
             for old in sorted(set(root.iterdir()) - {folder}, key=_age)[kept - 1 :]:
