@@ -20,6 +20,8 @@ NAMES = [
     "mixing",
     "packing",
     "tokens",
+    "scale",
+    "choosing",
     "media",
     "remote",
     "speech_training",

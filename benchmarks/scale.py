@@ -1,0 +1,141 @@
+"""What one rank of 1,024 pays to start on 10 million to a billion samples, from made-up manifests.
+
+made_up.py says how the manifests are made. Their counts are made up in part too: the blocks that are planned here
+are counted, and the others, which hold nearly the same sizes, get a copy of the first one's counts.
+
+Each figure is from a fresh process that has imported wds_stages and torch, and runs from the call of
+IndexedShards: CPU time, and the peak of resident memory above that at the start. The resume is in the middle of
+the epoch, from a run on 512 ranks, so it plans its block twice. The longest run goes on into a third block.
+Over HTTP the cache starts empty, and the counts lie beside the manifest.
+"""
+
+import itertools
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import wds_stages as ws
+from tests.servers import http_server
+from wds_stages.execution.planned.census import Census
+from wds_stages.plans.course import block_order
+
+from .made_up import SECONDS, SIDES, write_large, write_real
+from .measure import drain, race, show
+
+RANKS, RANK = 1024, 700
+SHARDS = (1000, 10_000, 100_000)
+STAGES = {
+    "batched": lambda: ws.batched(16),
+    "aspect buckets": lambda: ws.bucket_batched(ws.AspectBuckets.sdxl(), batch_size=16, size=SIDES),
+    "length buckets": lambda: ws.bucket_batched(ws.LengthBuckets(), budget=200, size=SECONDS),
+}
+
+
+def loader_of(manifest, stage, ranks=RANKS):
+    return ws.WebLoader(ws.IndexedShards(manifest, rank=RANK % ranks, world_size=ranks).compose(STAGES[stage]()))
+
+
+def length(manifest, stage):
+    return len(loader_of(manifest, stage))
+
+
+def batches(manifest, stage, count=1, state=None):
+    loader = loader_of(manifest, stage)
+    if state:
+        loader.load_state_dict(state)
+    assert drain(itertools.islice(loader, count)) == count
+
+
+def keep_counts(manifest, stage, places):
+    """Counts the blocks at these places of the first epoch. Gives the steps of all, in the epoch's order."""
+    census = loader_of(manifest, stage).source.shares.census()
+    order = block_order(census, 0).tolist()
+    counted = {order[place]: census._tally(order[place]) for place in places}
+    with mock.patch.object(Census, "_tally", lambda _, block: counted.get(block, counted[order[0]])):
+        return np.take(census.steps(RANKS), order)
+
+
+def state_within(manifest, stage, place, ranks):
+    """That of a run which has taken half of the block at this place."""
+    loader = loader_of(manifest, stage, ranks)
+    census = loader.source.shares.census()
+    steps = np.take(census.steps(ranks), block_order(census, 0))
+    loader.progress.seek(int(steps[:place].sum() + steps[place] // 2))
+    return loader.state_dict()
+
+
+def megabytes(name):
+    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+
+def measured(environment, job):
+    os.environ.update(environment)
+    resident, began = megabytes("VmRSS"), time.process_time()
+    job()
+    return time.process_time() - began, megabytes("VmHWM") - resident
+
+
+def afresh(job, *arguments, **environment):
+    """The seconds and the megabytes of a job, in a process of its own."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "wds_stages.api"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(measured, {**os.environ, **environment}, partial(job, *arguments)).result()
+
+
+def growth(manifests, stage):
+    for manifest in manifests:
+        keep_counts(manifest, stage, [0])
+    runs = [[afresh(batches, manifest, stage) for manifest in manifests] for _ in range(3)]
+    (seconds, peak), (more_seconds, higher) = np.median(runs, axis=0)
+    name = f"{stage}, 100 million over 10 million"
+    show(f"{name}: first batch", more_seconds / seconds, most=1.5, note=f"{seconds:.2f} s, {more_seconds:.2f} s")
+    show(f"{name}: peak memory", higher / peak, most=1.5, note=f"{peak:.0f} MB, {higher:.0f} MB")
+
+
+def billion(manifest, stage, sorting):
+    middle = 143
+    steps = keep_counts(manifest, stage, [0, 1, 2, middle])
+    runs = {
+        "len": afresh(length, manifest, stage),
+        "first batch": afresh(batches, manifest, stage),
+        "resume": afresh(batches, manifest, stage, 1, state_within(manifest, stage, middle, RANKS // 2)),
+    }
+    for name, (seconds, _) in runs.items():
+        show(f"{stage}, a billion: {name} over one argsort", seconds / sorting, most=5, note=f"{seconds:.2f} s")
+    peaks = [peak for _, peak in (*runs.values(), afresh(batches, manifest, stage, int(steps[:2].sum()) + 1))]
+    note = "first batch {1:.0f}, resume {2:.0f}, third block {3:.0f}".format(*peaks)
+    show(f"{stage}, a billion: peak MB", max(peaks), ".0f", most=500, note=note)
+
+
+def requests(manifests, stage, scratch):
+    counts = []
+    for manifest in map(Path, manifests):
+        with http_server(manifest.parent) as server, tempfile.TemporaryDirectory(dir=scratch) as cache:
+            afresh(batches, f"{server.url}/{manifest.name}", stage, WDS_STAGES_CACHE=cache)
+            counts.append(len(server.asked))
+    note = ", ".join(f"{count} for {shards:,}" for count, shards in zip(counts, SHARDS))
+    # The lanes of a rank's first batch may lie in a few shards more or fewer.
+    show(f"{stage}: HTTP requests, 100 times the shards", counts[-1] / counts[0], most=1.2, note=note)
+
+
+def run(data, scratch):
+    real = write_real(data, scratch / "shards")
+    measure([write_large(real, shards) for shards in SHARDS], scratch)
+
+
+def measure(manifests, scratch, stages=STAGES):
+    (sorting,) = race(partial(np.argsort, np.random.default_rng(0).random(10**7)), rounds=3)
+    show("one argsort of 10 million floats, in seconds", sorting)
+    for stage in stages:
+        growth(manifests[:2], stage)
+        billion(manifests[2], stage, sorting)
+        requests(manifests, stage, scratch)
