@@ -52,3 +52,16 @@ def test_latents_are_cached_once_by_two_ranks_and_trained_on(tmp_path):
     assert {path.name[:5] for path in tmp_path.glob("latents/*.wsidx")} == {"rank0", "rank1"}
     keys = [sample["__key__"] for sample in read_streamed(tmp_path.glob("latents/*.tar"))]
     assert sorted(keys) == [f"{number:09d}" for number in range(240)]
+
+
+def test_packed_tokens_train_a_language_model_on_two_ranks(tmp_path):
+    output = torchrun(2, EXAMPLES / "train_packed.py", 200, cwd=tmp_path)
+    lines = re.findall(r"(\d+) steps, loss ([\d.]+) to ([\d.]+), [\d,]+ real tokens/s", output)
+    assert len(lines) == 3 and all(float(last) < float(first) for _, first, last in lines)
+    assert int(lines[0][0]) <= int(lines[1][0]) < int(lines[2][0])
+
+
+def test_photos_packed_as_patches_train_a_vit(tmp_path):
+    output = run(EXAMPLES / "train_patches.py", shared("data/photos"), cwd=tmp_path, warm=True)
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+) on 240 pictures; 9\d% of slots", output)]
+    assert len(losses) == 3 and losses[-1] < 1.5  # guessing among the 5 classes gives 1.61

@@ -150,3 +150,19 @@ def test_any_mapping_from_a_collate_is_labelled(run, kind):
 def test_among_several_arrays_the_collated_one_is_measured(run):
     samples = [tokens(n, **{"a.npy": npy(np.ones(99))}) for n in LENGTHS]
     assert 90 < largest(run(samples, budget=100, collate=ws.dict_collate_and_pad("ids"))) <= 100
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_a_sample_that_the_collate_cannot_take_goes_to_the_handler(run, size):
+    samples = [tokens(5, **{"labels.npy": npy(np.ones(5))}) for _ in range(12)]
+    samples[5]["labels.npy"] = samples[5]["labels.npy"][:-1]
+    del samples[10]["labels.npy"]
+    options = {"batch_size": size, "size": "ids.npy", "collate": ws.dict_collate_and_pad(["ids", "labels"])}
+    batches = run(samples, handler=(errors := Collect()), **options)
+    assert (sorted(error.key for error in errors), len(real_keys(batches))) == (["0005", "0010"], 10)
+
+
+def test_a_collate_that_takes_no_sample_is_an_error_under_any_handler(run):
+    options = {"transform": lambda sample, *_: sample, "collate": ws.dict_collate_and_pad("idz"), "handler": Collect()}
+    with pytest.raises(ws.SampleError, match="has no 'idz' to collate"):
+        run([tokens(5)] * 8, batch_size=4, **options)

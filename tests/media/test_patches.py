@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 import wds_stages as ws
-from tests.helpers import noise, size_table
+from tests.helpers import noise, psnr, shared, size_table
 from wds_stages.media.packed import Rows
 
 
@@ -58,3 +58,28 @@ def test_each_patch_holds_the_pixels_at_its_coordinates(form):
 def test_errors_name_the_sample(image, message):
     with pytest.raises(ws.SampleError, match=f"sample k .*{message}"):
         ws.patch_collate(4)([[{"__key__": "k", "image": image}]])
+
+
+def photos():
+    return sorted(shared("data/photos").rglob("*.jpg"))[::60]
+
+
+def test_photos_give_what_the_processor_of_siglip2_gives():
+    theirs = pytest.importorskip("transformers.models.siglip2.image_processing_pil_siglip2")
+    options = {"do_rescale": False, "do_normalize": False, "resample": Image.Resampling.BICUBIC}
+    processor = theirs.Siglip2ImageProcessorPil(patch_size=16, max_num_patches=256, **options)
+    stage = ws.pack_batched(256, max_samples=1, grid=ws.PatchGrid(16, max_patches=256))
+    for path in photos():
+        (ours,), expected = stage([{"jpg": path.read_bytes()}]), processor(Image.open(path), return_tensors="pt")
+        assert ours["spatial_shapes"].tolist() == expected["spatial_shapes"].tolist()
+        assert ours["patch_valid"].equal(expected["pixel_attention_mask"].bool())
+        assert psnr(ours["patches"].numpy(), expected["pixel_values"].numpy()) > 30
+
+
+def test_photos_get_the_grids_of_the_processor_of_qwen2_vl():
+    theirs = pytest.importorskip("transformers.models.qwen2_vl.image_processing_pil_qwen2_vl")
+    processor = theirs.Qwen2VLImageProcessorPil(size={"shortest_edge": 16 * 196, "longest_edge": 300 * 196})
+    stage = ws.pack_batched(300, grid=ws.PatchGrid(14, max_patches=300, min_patches=16, merge=2, rule="qwen2vl"))
+    for path in photos():
+        (ours,) = stage([{"jpg": path.read_bytes()}])
+        assert ours["spatial_shapes"].tolist() == processor(Image.open(path))["image_grid_thw"][:, 1:].tolist()

@@ -21,14 +21,17 @@ from ..core.problem import NOT_THE_SAMPLE, Problem, explain
 from ..core.seeds import generator
 from ..core.shape import Shape, describe_length
 from ..media.collated import Collated
+from ..media.fields import key_and_url
 from ..media.measure import Measure
 from ..media.packed import Rows
+from ..media.sequences import BadSampleError
 from ..rules.rule import Rule
 from .cutting import transform_span
 from .run import Counts
 
 Transform: TypeAlias = Callable[[Any, Shape, np.random.Generator], Any]
 Collate: TypeAlias = Callable[[list[Any]], Any]
+NO_BATCH: Any = object()
 
 
 class Item(NamedTuple):
@@ -85,7 +88,7 @@ class Finisher:
     def __post_init__(self) -> None:
         measure = self.measure if self.rule.bounds_lengths else None
         self._collated = measure and Collated(measure, self.transform, self.collate)
-        self._cutting = self.rule.cutting
+        self._cutting, self._collate_works = self.rule.cutting, False
 
     def fail(self, item: Item, problem: str, cause: BaseException | None = None) -> None:
         """Tells the handler. Returns only if it says to go on."""
@@ -126,15 +129,37 @@ class Finisher:
         return items
 
     def batch(self, items: Sequence[Item | None], real: int, frame: Frame) -> Any:
-        """Collates items, of which the first `real` are real and at least one is not None.
+        """Collates items, of which the first `real` are real; or gives NO_BATCH if none is left.
 
         Repeats fill the batch, and take the place of each None; in rows, only of those that leave a row empty.
         """
-        self.failures.succeeded()
+        while any(items):
+            try:
+                return self._batch(items, real, frame)
+            except BadSampleError as error:
+                items = self._without(items, real, error)
+        return NO_BATCH
+
+    def _without(self, items: Sequence[Item | None], real: int, error: BadSampleError) -> list[Item | None]:
+        """With None for the sample that the collate cannot take, of which the handler is told."""
+        present = [(at, item) for at, item in enumerate(items) if item]
+        found = [(at, item) for at, item in present if item.sample is error.sample]
+        named = key_and_url(error.sample)
+        found = found or [(at, item) for at, item in present if named[0] and key_and_url(item.sample) == named]
+        if not found or (len(present) == 1 and not self._collate_works):  # then its settings are the likely fault
+            raise error
+        at, item = found[0]
+        if at < real:
+            self.fail(item, error.problem, error.__cause__)
+        return [None if place == at else each for place, each in enumerate(items)]
+
+    def _batch(self, items: Sequence[Item | None], real: int, frame: Frame) -> Any:
         places, marks, rows = _filled(items, real, frame)
         filled: list[Any] = [items[at] for at in places]
         samples, keys, urls, _, _, spans, _ = zip(*filled)
         batch = self.collate(list(samples) if rows is None else _in_rows(samples, marks, rows, frame.shape.length))
+        self._collate_works = True
+        self.failures.succeeded()
         self.counts.batches += 1
         self.counts.emitted += sum(marks)
         self.counts.repeated += len(marks) - sum(marks)

@@ -12,6 +12,7 @@ from ..core.checks import function, whole
 from ..core.cost import Cost
 from ..core.errors import Handler
 from ..core.shape import Measures, Shape
+from ..media.collated import reads_of
 from ..media.fields import fields_of
 from ..media.image.fit import fit_image
 from ..media.kinds import IMAGE, kind_of
@@ -86,6 +87,8 @@ def pack_batched(
         too_long, whole("rows", rows), most, grid, stated and grid is not None, cost or squared_length, remainder
     )
     measures: Measures = "length" if grid is None else "any" if stated else "picture"
+    if reads_of(collate).keys and not isinstance(collate, PackCollate):
+        raise TypeError("dict_collate_and_pad cannot collate rows; pass collate=pack_collate(...), or leave it out")
     if collate is None:
         collate = PackCollate(None, prefer=named) if grid is None else PatchCollate(grid.patch, "image")
     if grid is not None and isinstance(collate, PatchCollate):

@@ -19,7 +19,7 @@ from .collate import empty_batch
 from .collated import Reads
 from .fields import find_field
 from .kinds import ARRAY, kind_of
-from .sequences import collate_error, collate_rest, path_to, sequence, value_at
+from .sequences import bad_sample, collate_error, collate_rest, path_to, sequence, value_at
 from .vectors import stored_vectors
 
 IGNORED = -100  # the label that torch's cross entropy skips
@@ -81,7 +81,7 @@ class PackCollate:
         targets, counts = (tokens, lengths) if self.labels is None else _joined(samples, self.labels, "labels")
         if counts != lengths:
             sample, count, length = next(each for each in zip(samples, counts, lengths) if each[1] != each[2])
-            raise collate_error(sample, f"has {count} labels for {length} tokens; give one for each token")
+            raise bad_sample(sample, f"has {count} labels for {length} tokens; give one for each token")
         if self.labels is None and path_to(samples[0], "labels"):
             warnings.warn(
                 'the samples have labels, which are not used; pass pack_collate(labels="labels")', stacklevel=2
@@ -134,7 +134,7 @@ def _only_array(sample: Mapping[Any, Any], prefer: str | None) -> Any:
         return find_field(sample, None, (), "collate=pack_collate(key")
     except Problem:
         problem = f"has no single field of tokens among {list(sample)}"
-        raise collate_error(sample, f'{problem}; name it, as in collate=pack_collate("ids")') from None
+        raise bad_sample(sample, f'{problem}; name it, as in collate=pack_collate("ids")') from None
 
 
 def _tokens(sample: Any, key: str, argument: str) -> Array:
@@ -142,7 +142,7 @@ def _tokens(sample: Any, key: str, argument: str) -> Array:
     tokens = tokens if isinstance(tokens, np.ndarray) else as_array(tokens)
     if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and len(tokens)):
         problem = f"has a {key!r} of {tokens.dtype} with shape {tokens.shape}, which is no list of tokens"
-        raise collate_error(sample, f"{problem}; store whole numbers along one axis, or pass a collate of your own")
+        raise bad_sample(sample, f"{problem}; store whole numbers along one axis, or pass a collate of your own")
     return tokens
 
 

@@ -16,7 +16,17 @@ from ..core.shape import Array
 from .collate import as_tensor, empty_batch, promoted
 from .collated import Reads
 from .fields import FieldSpec, fields_of
-from .sequences import Sequential, check_fits, collate_error, collate_rest, integer_range, path_to, sequence, value_at
+from .sequences import (
+    Sequential,
+    bad_sample,
+    check_fits,
+    collate_error,
+    collate_rest,
+    integer_range,
+    path_to,
+    sequence,
+    value_at,
+)
 from .vectors import Vectors, stored_vectors
 
 AnyType: TypeAlias = torch.dtype | DTypeLike
@@ -96,12 +106,12 @@ class _Pad:
             return rows
         for at, (sample, row) in enumerate(zip(samples, rows)):
             if not -row.ndim <= self.axis < row.ndim:
-                raise collate_error(sample, f"has a {key!r} that is no array with an axis {self.axis}; decode it first")
+                raise bad_sample(sample, f"has a {key!r} that is no array with an axis {self.axis}; decode it first")
             if self.axis:
                 row = row.movedim(self.axis, 0) if isinstance(row, torch.Tensor) else np.moveaxis(row, self.axis, 0)
             if self.max_length is not None and len(row) > self.max_length and not self.truncate:
                 problem = f"has a {key!r} of length {len(row)}, over max_length={self.max_length}"
-                raise collate_error(sample, f"{problem}; raise it, or pass truncate=True")
+                raise bad_sample(sample, f"{problem}; raise it, or pass truncate=True")
             rows[at] = row[: self.max_length]
             if row.shape[1:] != rows[0].shape[1:]:
                 problem = f"has a {key!r} that differs from its batch's off the padded axis"

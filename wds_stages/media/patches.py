@@ -15,7 +15,7 @@ from ..core.shape import Array
 from .arrays import as_frames
 from .collate import empty_batch
 from .packed import places, samples_of
-from .sequences import collate_error, collate_rest
+from .sequences import bad_sample, collate_rest
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,15 @@ class PatchCollate:
         value = sample.get(self.key)
         if not isinstance(value, (Image.Image, np.ndarray, torch.Tensor)):
             problem = f"has no decoded picture under {self.key!r}"
-            raise collate_error(sample, f'{problem}; pass transform=fit_image(crop="none", key={self.key!r})')
+            raise bad_sample(sample, f'{problem}; pass transform=fit_image(crop="none", key={self.key!r})')
         pixels: Array = np.asarray(value.convert("RGB")) if isinstance(value, Image.Image) else as_frames(value)[0]
         height, width, channels = pixels.shape
         if pixels.dtype != np.uint8 or channels != 3:
             problem = f"has a picture of {pixels.dtype} with {channels} channel(s)"
-            raise collate_error(sample, f"{problem}; keep it in uint8 RGB, and normalise the patches")
+            raise bad_sample(sample, f"{problem}; keep it in uint8 RGB, and normalise the patches")
         if height % self.patch or width % self.patch:
             problem = f"is {height}×{width}, which patches of {self.patch} do not divide"
-            raise collate_error(sample, f"{problem}; pass grid=PatchGrid({self.patch}, ...) to the stage")
+            raise bad_sample(sample, f"{problem}; pass grid=PatchGrid({self.patch}, ...) to the stage")
         return pixels
 
 

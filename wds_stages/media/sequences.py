@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..core.errors import SampleError, sample_error
+from ..core.problem import explain
 from ..core.shape import Array
 from .arrays import as_array
 from .collate import dict_collate
@@ -17,6 +18,13 @@ from .fields import FieldSpec, fields_of, key_and_url
 # A field's name, and the names inside it that lead to a value.
 Path: TypeAlias = tuple[FieldSpec, ...]
 Sequential: TypeAlias = Array | torch.Tensor
+
+
+class BadSampleError(SampleError):
+    """A collate cannot take this `sample`. A stage tells its handler, and collates the others."""
+
+    sample: Any
+    problem: str
 
 
 def path_to(fields: Mapping[Any, Any], key: FieldSpec) -> Path | None:
@@ -44,13 +52,16 @@ def sequence(sample: Any, key: FieldSpec, argument: str) -> Sequential:
     fields = fields_of(sample)
     if (value := fields.get(key)) is None:
         if (path := path_to(fields, key)) is None:
-            raise collate_error(sample, f"has no {key!r} to collate, only {list(fields)}; correct {argument}")
+            raise bad_sample(sample, f"has no {key!r} to collate, only {list(fields)}; correct {argument}")
         value = value_at(fields, path)
     if type(value) is not bytes and isinstance(value, torch.Tensor):
         return value
-    array = as_array(value)
+    try:
+        array = as_array(value)
+    except ValueError as error:
+        raise bad_sample(sample, explain(error, f"has a {key!r} that is no array")) from error
     if array.dtype.kind not in "biufc":
-        raise collate_error(sample, f"has a {key!r} that is no array of numbers; decode it first")
+        raise bad_sample(sample, f"has a {key!r} that is no array of numbers; decode it first")
     return array
 
 
@@ -96,7 +107,7 @@ def check_fits(values: Sequence[Sequential], samples: Sequence[Any], key: FieldS
         if array.size and array.dtype.kind != "b":
             whole = array.dtype.kind in "iu" or bool(np.all(array % 1 == 0))
             if not (whole and low <= array.min().item() and array.max().item() <= high):
-                raise collate_error(sample, f"has numbers in {key!r} that {kind} cannot hold; pass a wider dtype")
+                raise bad_sample(sample, f"has numbers in {key!r} that {kind} cannot hold; pass a wider dtype")
 
 
 def integer_range(kind: torch.dtype) -> tuple[int, int]:
@@ -104,4 +115,12 @@ def integer_range(kind: torch.dtype) -> tuple[int, int]:
 
 
 def collate_error(sample: Any, problem: str) -> SampleError:
+    """For a fault that may as well be that of another sample in the batch."""
     return sample_error(*key_and_url(sample), problem, hint=False)
+
+
+def bad_sample(sample: Any, problem: str) -> BadSampleError:
+    told = collate_error(sample, problem)
+    error = BadSampleError(*told.args, key=told.key, url=told.url)
+    error.sample, error.problem = sample, problem
+    return error

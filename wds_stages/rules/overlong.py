@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,13 @@ from ..plans.population import Population
 CHOICES = ("error", "truncate", "window", "split")
 # Seconds that pass a whole number of pieces by less than this share of one are an error of rounding.
 _ROUNDING = 1e-9
+
+
+class Piece(NamedTuple):
+    """A `__span__`. torch's loader would turn a plain tuple into a list."""
+
+    start: float
+    stop: float
 
 
 @dataclass(frozen=True)
@@ -52,17 +59,17 @@ class Overlong:
         most = self._most_as(whole)
         return np.minimum(whole - piece * most, most)
 
-    def span(self, whole: float, piece: int, rng: Callable[[], np.random.Generator]) -> tuple[float, float]:
+    def span(self, whole: float, piece: int, rng: Callable[[], np.random.Generator]) -> Piece:
         """Where a piece lies. `rng` makes the generator that places a window.
 
-        >>> [Overlong(4, "split", "capacity").span(10, piece, np.random.default_rng) for piece in range(3)]
-        [(0, 4), (4, 8), (8, 10)]
+        >>> Overlong(4, "split", "capacity").span(10, 2, np.random.default_rng)
+        Piece(start=8, stop=10)
         """
         kind, most = type(whole), self._most_as(whole)
         if self.choice == "window" and whole > most:
             start = kind(rng().random() * (whole - most + (kind is int)))
-            return start, min(whole, start + most)
-        return piece * most, min(whole, (piece + 1) * most)
+            return Piece(start, min(whole, start + most))
+        return Piece(piece * most, min(whole, (piece + 1) * most))
 
     def lengths(self, whole: float) -> list[float]:
         """Of each piece of one sample."""

@@ -16,7 +16,7 @@ from ...core.problem import NOT_THE_SAMPLE, explain
 from ...core.shape import Array, Shape
 from ...plans.order import ranges
 from ...rules.rule import Rule
-from ..finish import Finisher, Frame, Item
+from ..finish import NO_BATCH, Finisher, Frame, Item
 from .samples import piped
 from .share_reader import ShareReader
 
@@ -63,9 +63,8 @@ class PlannedBatches:
             frame = frame._replace(rows=share.marks["row"][share.rows(row)].tolist(), shapes=shapes)
         cuts = zip(marks["whole"], marks.get("piece") or itertools.repeat(0)) if "whole" in marks else None
         items = self._items(share.indices[front], samples, origins, cuts, frame, report=count > 0)
-        if not any(items):
-            count, (items, frame) = 0, self._stand_in(reader, row, frame)
-        return self._finisher.batch(items, count, frame)
+        batch = self._finisher.batch(items, count, frame)
+        return self._stand_in(reader, row, frame) if batch is NO_BATCH else batch
 
     def _origins(self, shuffles: list[int], shards: list[int], positions: list[int]) -> list[tuple[int | str, ...]]:
         """They do not depend on where a shard lies or is listed, but a shard listed twice is two."""
@@ -122,10 +121,10 @@ class PlannedBatches:
             self._finisher.counts.skipped += report
         return item.became(kept[0]) if kept else None
 
-    def _stand_in(self, source: ShareReader, row: int, frame: Frame) -> tuple[list[Item | None], Frame]:
-        """A sample to repeat when a whole batch fails, with the frame of the batch that it makes.
+    def _stand_in(self, source: ShareReader, row: int, frame: Frame) -> Any:
+        """The batch that takes the place of one that failed whole: repeats of one sample.
 
-        It is one of the batch's bucket, else of the nearest that works.
+        That is one of the batch's bucket, else of the nearest that works.
         """
         share, reader = source.share, source.reader
         pool = share.pools[row]
@@ -148,8 +147,9 @@ class PlannedBatches:
                 continue
             own, cuts = self._frame_for(stored[0], frame)
             items = self._items(numbers, stored, self._origins([shuffle], [shard], [position]), cuts, own, report=False)
-            if items[0]:
-                return items, own._replace(notes=self._source.notes(numbers))
+            batch = self._finisher.batch(items, 0, own._replace(notes=self._source.notes(numbers)))
+            if batch is not NO_BATCH:
+                return batch
         self._finisher.failures.finish()
         raise ValueError(
             f"sample {reader.name(int(share.indices[share.bounds[row]]))} and all its batch failed, and so did "

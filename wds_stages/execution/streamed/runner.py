@@ -20,7 +20,7 @@ from ...media.fields import key_and_url
 from ...media.measure import Measure
 from ...rules.grouping import Ready, StreamPlace
 from ...rules.rule import Rule
-from ..finish import Finisher, Frame, HandlerStop, Item
+from ..finish import NO_BATCH, Finisher, Frame, HandlerStop, Item
 from ..run import Counts, Run
 from .weigh import weigh
 
@@ -97,9 +97,9 @@ class StreamedPass:
         total = count if self._rule.remainder == "partial" else max(count, ready.capacity)
         frame = Frame(ready.shape, total, ready.labels or {}, ready.rows, ready.shapes)
         items = finisher.prepared(finisher.verified(ready.items, frame), frame)
-        if any(items):
+        if (batch := finisher.batch(items, count, frame)) is not NO_BATCH:
             self._grouping.emitted()
-            yield finisher.batch(items, count, frame)
+            yield batch
 
     def _flush(self, measuring: Failures) -> Iterator[Any]:
         dropped = []

@@ -1,0 +1,147 @@
+"""Long samples, in packs and in length buckets, planned and streamed."""
+
+import io
+import json
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+import wds_stages as ws
+from tests.helpers import Collect, npy, streamed, write_samples
+
+LENGTHS = [3, 10, 11, 20, 47]
+
+
+@pytest.fixture(params=["planned", "streamed"])
+def load(request, tmp_path):
+    def load(samples, stage, decode=False):
+        urls = write_samples(tmp_path, samples)
+        data = ws.IndexedShards(urls) if request.param == "planned" else streamed(urls)
+        return ws.WebLoader((data.decode() if decode else data).compose(stage))
+
+    return load
+
+
+def packed(overlong, **options):
+    return ws.pack_batched(10, rows=2, overlong=overlong, collate=ws.pack_collate(labels="labels"), **options)
+
+
+def padded(overlong, keys=("input_ids", "labels"), axis=0, most=10, **options):
+    collate = ws.dict_collate_and_pad(keys, axis=axis)
+    return ws.bucket_batched(
+        ws.LengthBuckets(), budget=2 * most, max_length=most, overlong=overlong, collate=collate, **options
+    )
+
+
+def own(batch, name, number):
+    if "seq_idx" in batch:
+        return batch[name][batch["seq_idx"] == number]
+    return batch[name][number][..., : batch[f"{name}_length"][number]]
+
+
+def spans_of(batches):
+    spans = defaultdict(list)
+    for batch in batches:
+        for key, span, real in zip(batch["__key__"], batch["__span__"], batch["__real__"]):
+            spans[int(key)] += [span] * bool(real)
+    return [sorted(spans[row]) for row in sorted(spans)]
+
+
+def check_spans(spans, overlong, lengths, most):
+    for pieces, length in zip(spans, lengths, strict=True):
+        if overlong == "split":
+            assert pieces == [(start, min(length, start + most)) for start in np.arange(0, length, most)]
+        else:
+            ((start, stop),) = pieces
+            assert stop - start == pytest.approx(min(most, length)) and stop <= length
+            assert start >= 0 if overlong == "window" else start == 0
+
+
+def tokens():
+    return [{"input_ids.npy": npy(np.arange(n)), "labels.npy": npy(np.arange(n) + 100)} for n in LENGTHS]
+
+
+@pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.parametrize("overlong", ["truncate", "window", "split"])
+@pytest.mark.parametrize("make", [packed, padded])
+def test_tokens_are_cut_with_their_labels(load, make, overlong, decode):
+    batches = list(load(tokens(), make(overlong), decode))
+    check_spans(spans_of(batches), overlong, LENGTHS, 10)
+    for batch in batches:
+        for number, (start, stop) in enumerate(batch["__span__"]):
+            assert own(batch, "input_ids", number).tolist() == list(range(start, stop))
+            assert own(batch, "labels", number).tolist()[1:] == list(range(start + 101, stop + 100))
+
+
+def test_a_window_is_fresh_in_each_epoch_and_reaches_both_ends(load):
+    loader = load(tokens(), packed("window"))
+    epochs = [spans_of(loader) for _ in range(8)]
+    assert len({spans[4][0] for spans in epochs}) > 4
+    assert {spans[2][0] for spans in epochs} == {(0, 10), (1, 11)}
+
+
+@pytest.mark.parametrize("make", [packed, padded])
+def test_by_default_it_is_an_error_and_there_are_no_spans(load, make):
+    batches = list(load(tokens(), make("error", handler=(errors := Collect()))))
+    assert sorted(error.key for error in errors) == ["0002", "0003", "0004"]
+    assert '"truncate", "window" or "split"' in str(errors[0]) and "__span__" not in batches[0]
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_features_are_cut_along_the_padded_axis(load, axis):
+    mels = [np.arange(n * 20, dtype=np.float32).reshape(n, 20) for n in LENGTHS]  # one has as many frames as bands
+    samples = [{"mel.npy": npy(mel.T if axis else mel)} for mel in mels]
+    batches = list(load(samples, padded("split", "mel", axis)))
+    check_spans(spans_of(batches), "split", LENGTHS, 10)
+    for batch in batches:
+        for key, mel, (start, stop) in zip(batch["__key__"], batch["mel"], batch["__span__"]):
+            assert (mel.T if axis else mel)[: stop - start].tolist() == mels[int(key)][start:stop].tolist()
+
+
+def tokenised(sample, shape, rng):
+    return {"input_ids": list(sample["txt"]), "labels": list(sample["txt"])}
+
+
+def test_what_the_transform_makes_is_cut(load):
+    samples = [{"txt": bytes(range(n)), "json": json.dumps({"n": n}).encode()} for n in LENGTHS]
+    batches = list(load(samples, packed("split", size="json.n", transform=tokenised)))
+    check_spans(spans_of(batches), "split", LENGTHS, 10)
+    for batch in batches:
+        for number, span in enumerate(batch["__span__"]):
+            assert own(batch, "input_ids", number).tolist() == list(range(*span))
+
+
+@pytest.mark.parametrize("overlong", ["truncate", "window", "split"])
+@pytest.mark.parametrize(("form", "most"), [("WAV", 1), ("FLAC", 1.0)])
+def test_audio_is_decoded_for_its_span(load, form, most, overlong):
+    rate, seconds, files = 8000, [0.5, 1.0, 2.0, 3.25], []
+    waves = [np.random.default_rng(0).integers(-9999, 9999, int(n * rate), np.int16) for n in seconds]
+    for wave in waves:
+        soundfile.write(file := io.BytesIO(), wave, rate, format=form)
+        files.append({form.lower(): file.getvalue()})
+    batches = list(load(files, padded(overlong, "audio", most=most, transform=ws.load_audio())))
+    check_spans(spans_of(batches), overlong, seconds, 1)
+    for batch in batches:
+        for number, (key, span) in enumerate(zip(batch["__key__"], batch["__span__"])):
+            start, stop = (int(at * rate + 1e-4) for at in span)
+            assert own(batch, "audio", number).equal(torch.tensor(waves[int(key)][start:stop] / 32768).float())
+
+
+@pytest.mark.parametrize(
+    ("buckets", "options", "message"),
+    [
+        (ws.LengthBuckets(), {"overlong": "split"}, "needs max_length"),
+        (ws.AspectBuckets([(8, 8)]), {"max_length": 4}, "is for LengthBuckets"),
+        (
+            ws.LengthBuckets(),
+            {"max_length": 4, "overlong": "window", "transform": ws.fit_video()},
+            "does not cut video",
+        ),
+    ],
+)
+def test_bad_settings_are_refused_at_once(buckets, options, message):
+    with pytest.raises(ValueError, match=message):
+        ws.bucket_batched(buckets, batch_size=2, **options)
