@@ -155,7 +155,7 @@ def test_a_worker_collates_straight_into_shared_memory():
 
 
 @pytest.mark.parametrize(
-    "rows", [slice(None), slice(1, 2), slice(2, None), slice(None, None, -1), slice(None, None, 2)]
+    "rows", [slice(None), slice(1, 2), slice(3, None), slice(None, None, -1), slice(None, None, 2)]
 )
 @pytest.mark.parametrize("columns", [slice(None), slice(3, 4), slice(5, None), slice(None, None, -1)])
 def test_views_of_four_byte_pixels_are_copied_to_planes(rows, columns):

@@ -27,6 +27,6 @@ def copy_planes(out: Array, picture: Array) -> None:
         return
     # NumPy picks out every fourth byte one at a time, but narrows words to their first byte with vector
     # instructions. The words that begin at the last pixel could reach past the end, so the last row goes slowly.
-    words = picture[:, :-1].__array_interface__ | {"typestr": "<u4", "descr": [("", "<u4")]}
+    words = picture[:, :-1].__array_interface__ | {"typestr": "<u4", "descr": [("", "<u4")], "strides": picture.strides}
     np.copyto(out[:, :-1], np.asarray(SimpleNamespace(__array_interface__=words)), casting="unsafe")
     out[:, -1] = picture[:, -1]

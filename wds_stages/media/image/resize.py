@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ _TURNS = {
 }
 # These are what `interpolate(antialias=True)` calls. Unlike it, they take a size and a scale at once, which
 # is how a crop costs no copy, and a reduced JPEG (its size rounded up) is not shifted.
-_KERNELS = {
+_KERNELS: dict[str, Callable[..., torch.Tensor]] = {
     "bicubic": torch._C._nn._upsample_bicubic2d_aa,
     "bilinear": torch._C._nn._upsample_bilinear2d_aa,
 }
@@ -97,7 +98,8 @@ def _scaled(array: Array, method: str, output: tuple[int, int], down: float, acr
     # The uint8 vector path repacks any layout but channels last, which it tells from the strides, the first too.
     array = array.reshape(1, *array.shape).transpose(0, 3, 1, 2)
     picture = torch.from_numpy(array) if array.flags.writeable else shared_tensor(array)
-    return _KERNELS[method](picture, output, False, down, across).numpy()[0].transpose(1, 2, 0)
+    scaled: Array = _KERNELS[method](picture, output, False, down, across).numpy()
+    return scaled[0].transpose(1, 2, 0)
 
 
 def scale_rows(plane: Array, scale: float, rows: int) -> Array:
