@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import wds_stages as ws
-from tests.helpers import Collect, all_keys, read_streamed, tar_bytes, write_samples
-from tests.servers import http_server
+from tests.helpers import Collect, all_keys, read_streamed, real_keys, tar_bytes, write_samples
+from tests.servers import http_server, served
 from wds_stages.catalog import index, index_store
 from wds_stages.catalog.indexing import index_shards
 from wds_stages.core import cpus
@@ -117,6 +117,20 @@ def test_the_fingerprint_depends_on_the_samples_bytes_alone(tmp_path):
     rewrite(path, 30)
     assert len({each.fingerprint for each in same}) == 1
     assert (entry(path).content, entry(path).fingerprint != same[0].fingerprint) == (same[0].content, True)
+
+
+def test_a_state_loads_on_shards_that_were_touched_or_uploaded(tmp_path):
+    def loader(urls):
+        return ws.WebLoader(ws.IndexedShards(urls).compose(ws.batched(10)))
+
+    (path,) = write_samples(tmp_path, rows(60))
+    next(batches := iter(first := loader(path)))
+    state, rest = first.state_dict(), real_keys(batches)
+    touch(path)
+    with http_server(tmp_path) as server:
+        for again in (loader(path), loader(served(server, [path]))):
+            again.load_state_dict(state)
+            assert real_keys(again) == rest
 
 
 def test_field_names_are_not_compared_each_with_each(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """A run that is interrupted or killed ends at once, and leaves nothing."""
 
+import os
 import signal
 import threading
 
@@ -59,9 +60,10 @@ def test_ctrl_c_does_not_wait_for_a_stalled_server(stalled, source, workers):
     assert "KeyboardInterrupt" in output
 
 
-def test_sigterm_leaves_no_files(stalled):
-    process, temporary = stalled("planned", 0)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_sigterm_leaves_no_files(stalled, workers):
+    process, temporary = stalled("planned", workers)
     assert any(temporary.rglob("wds-stages-*/*"))
-    process.terminate()
+    os.killpg(process.pid, signal.SIGTERM)
     process.communicate(timeout=50)
     assert (process.returncode, list(temporary.glob("wds-stages-*"))) == (-signal.SIGTERM, [])

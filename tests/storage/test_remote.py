@@ -2,6 +2,7 @@ import contextlib
 import gzip
 import itertools
 import os
+import resource
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import webdataset as wds
 
 import wds_stages as ws
 from tests.helpers import (
+    Collect,
     all_keys,
     image_samples,
     image_stage,
@@ -158,6 +160,40 @@ def test_a_shard_whose_fields_lie_apart_is_fetched_once(tmp_path, server):
     samples = list(ws.IndexedShards(served(server, [path])))
     assert [(sample["a"], sample["b"]) for sample in samples] == [(bytes(3000),) * 2] * 300
     assert sum(server.sent) < 1.1 * path.stat().st_size
+
+
+def test_a_range_that_is_cut_goes_on_where_it_stopped(tmp_path, server):
+    (tmp_path / "a").write_bytes(data := os.urandom(1_200_000))
+    server.fault = lambda number: "cut" if number == 0 else None
+    assert remote_file.RemoteFile(f"{server.url}/a", {}).read(5, len(data)) == data[5:]
+    assert len(server.sent) == 2
+    assert server.sent[1] < 700_000
+
+
+def test_a_full_temporary_folder_is_named_and_is_no_bad_sample(padded, server):
+    samples = ws.IndexedShards(served(server, padded), handler=(errors := Collect()))
+    assert len(samples) == 2000
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, before[1]))
+    try:
+        with pytest.raises(OSError, match=r"cannot write .*range-.*free space"):
+            list(samples)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (len(list(samples)), errors) == (2000, [])
+
+
+@pytest.mark.xdist_group("s3")
+def test_an_object_replaced_under_the_same_size_and_headers_is_an_error(s3, tmp_path):
+    data = bytearray(Path(*write_samples(tmp_path, [{"bin": bytes(40_000)}] * 3)).read_bytes())
+    s3.pipe("data/replaced/train/a.tar", bytes(data))
+    shards = ws.IndexedShards("s3://data/replaced")
+    assert len(shards) == 3
+    data[60_000] = 1  # where no sum looks
+    s3.pipe("data/replaced/train/a.tar", bytes(data))
+    with pytest.raises(ws.ShardError, match=r"train/a\.tar changed"):
+        list(shards)
+    assert sum(sum(sample["bin"]) for sample in ws.IndexedShards("s3://data/replaced")) == 1
 
 
 @pytest.mark.xdist_group("s3")
