@@ -8,7 +8,20 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import wds_stages as ws
-from tests.helpers import BUCKETS, Collect, all_keys, image_stage, real_keys, size_table, streamed, summary
+from tests.helpers import (
+    BUCKETS,
+    Collect,
+    all_keys,
+    encode,
+    image_stage,
+    noise,
+    npy,
+    real_keys,
+    size_table,
+    streamed,
+    summary,
+    tar_bytes,
+)
 from wds_stages import Shape
 
 
@@ -171,3 +184,32 @@ def test_every_photo_once(photo_shards, workers, method):
     options = {"num_workers": workers, "multiprocessing_context": method}
     loader = wds.WebLoader(streamed(photo_shards, shardshuffle=100).compose(stage), batch_size=None, **options)
     assert sorted(real_keys(loader)) == [f"{n:09d}" for n in range(240)]
+
+
+def parted(folder, first, second):
+    members = [(f"{row}.{name}", value) for name, value in (first, second) for row in range(4)]
+    (path := folder / "parted.tar").write_bytes(tar_bytes(members))
+    return streamed([str(path)])
+
+
+@pytest.mark.filterwarnings("ignore:.*two parts")
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "stage",
+    [
+        image_stage(),
+        ws.multiscale_batched(ws.MultiScale(64, 2), transform=ws.fit_image()),
+        ws.pack_batched(8, grid=ws.PatchGrid(max_patches=4)),
+        ws.batched(2, collate=ws.dict_collate_and_pad("ids")),
+    ],
+)
+def test_a_missing_field_is_put_down_to_fields_that_are_not_adjacent(tmp_path, stage, order):
+    fields = [("jpg", encode(noise(16, 16))), ("cls", b"1") if stage.transform else ("ids.npy", npy([1]))]
+    with pytest.raises(ws.SampleError, match=r"sample 0 in .*parted.tar has no .*not adjacent.*IndexedShards.*--sort"):
+        list(parted(tmp_path, *fields[::order]).compose(stage))
+
+
+def test_where_nothing_fails_the_parts_of_a_sample_get_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match=r"0 in .*parted.tar came in two parts, \['txt'\] and \['cls'\]") as caught:
+        list(parted(tmp_path, ("txt", b"a"), ("cls", b"1")).compose(ws.batched(2)))
+    assert [warning.category for warning in caught].count(UserWarning) == 1

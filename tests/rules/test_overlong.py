@@ -90,6 +90,14 @@ def test_by_default_it_is_an_error_and_there_are_no_spans(load, make):
     assert '"truncate", "window" or "split"' in str(errors[0]) and "__span__" not in batches[0]
 
 
+@pytest.mark.parametrize("make", [packed, padded])
+def test_a_size_of_too_many_pieces_goes_to_the_handler(load, make):
+    samples = [sample | {"json": b'{"n": %d}' % n} for sample, n in zip(tokens(), [3, 10**13, 11, 20, 47])]
+    batches = list(load(samples, make("split", size="json.n", handler=(errors := Collect()))))
+    assert [error.key for error in errors] == ["0001"] and "over 100,000 pieces" in str(errors[0])
+    check_spans(spans_of(batches), "split", [3, 11, 20, 47], 10)
+
+
 @pytest.mark.parametrize("axis", [0, -1])
 def test_features_are_cut_along_the_padded_axis(load, axis):
     mels = [np.arange(n * 20, dtype=np.float32).reshape(n, 20) for n in LENGTHS]  # one has as many frames as bands

@@ -105,7 +105,7 @@ def test_failures_leave_gaps_and_the_steps_stay(tmp_path):
 
 def test_a_stale_count_costs_only_its_own_sample(source):
     samples = [sample | {"json": json.dumps({"n": n}).encode()} for sample, n in zip(text(), LENGTHS)]
-    samples[7]["input_ids.npy"] = npy(ids(7, 31))
+    samples[7]["input_ids.npy"] = npy(ids(7, 33))
     batches = list(source(samples).compose(ws.pack_batched(32, size="json.n", handler=(errors := Collect()))))
     assert ([error.key for error in errors], len(real_keys(batches))) == (["0007"], 79)
 
@@ -207,6 +207,7 @@ def test_the_stage_pickles_with_its_defaults():
         ({"capacity": 0}, "capacity must be"),
         ({"capacity": None}, "capacity must be"),
         ({"rows": 0}, "rows must be"),
+        ({"rows": 10**9}, "rows must be at most"),
         ({"max_samples": 1.5}, "max_samples must be"),
         ({"overlong": "cut"}, "overlong must be"),
         ({"collate": ws.pack_collate}, "call it"),
@@ -247,6 +248,12 @@ def test_row_mates_change_and_the_steps_do_not():
         for plan in plans
     )
     assert len(plans[0]) == len(plans[1]) and len(first & second) < 0.05 * len(first)
+
+
+@pytest.mark.parametrize(("capacity", "rows"), [(10**9, 1), (10**7, 3)])
+def test_vast_rows_are_planned_as_quickly(capacity, rows):
+    sizes = ws.Sizes(length=np.random.default_rng(0).integers(1, 500, 100_000))
+    assert len(ws.plan_epoch(sizes, ws.pack_batched(capacity))) == rows
 
 
 def test_seconds_are_packed_too():

@@ -19,6 +19,10 @@ class Problem(ValueError):
         return f"the sample {self.text}"
 
 
+class MissingField(Problem):
+    """The sample lacks a field that is needed."""
+
+
 def explain(error: Exception, failed: str) -> str:
     """Any error, as a Problem's text. `failed` is like "cannot be measured"."""
     if isinstance(error, Problem):

@@ -17,7 +17,7 @@ from ..core.errors import sample_error
 from ..core.failures import Failures
 from ..core.naming import sample_name
 from ..core.nesting import are_flat, check_nesting
-from ..core.problem import NOT_THE_SAMPLE, Problem, explain
+from ..core.problem import NOT_THE_SAMPLE, MissingField, Problem, explain
 from ..core.seeds import generator
 from ..core.shape import Shape, describe_length
 from ..media.collated import Collated
@@ -84,6 +84,7 @@ class Finisher:
     measure: Measure | None
     failures: Failures
     counts: Counts
+    missing_hint: str = ""  # what else may be why a sample from a shard lacks a field
 
     def __post_init__(self) -> None:
         measure = self.measure if self.rule.bounds_lengths else None
@@ -92,6 +93,8 @@ class Finisher:
 
     def fail(self, item: Item, problem: str, cause: BaseException | None = None) -> None:
         """Tells the handler. Returns only if it says to go on."""
+        if isinstance(cause, MissingField) and item.url:
+            problem += self.missing_hint
         error = sample_error(item.key, item.url, problem, unnamed=f"number {item.origin[-1]}")
         error.__cause__ = cause
         self.skip(error)
@@ -146,9 +149,11 @@ class Finisher:
         found = [(at, item) for at, item in present if item.sample is error.sample]
         named = key_and_url(error.sample)
         found = found or [(at, item) for at, item in present if named[0] and key_and_url(item.sample) == named]
-        if not found or (len(present) == 1 and not self._collate_works):  # then its settings are the likely fault
+        if not found:
             raise error
         at, item = found[0]
+        if len(present) == 1 and not self._collate_works:  # then its settings are the likely fault
+            raise sample_error(item.key, item.url, error.problem, hint=False) from error.__cause__
         if at < real:
             self.fail(item, error.problem, error.__cause__)
         return [None if place == at else each for place, each in enumerate(items)]

@@ -25,6 +25,8 @@ from .finish import Collate, Transform
 from .lengths import measuring_collated, overlong_of
 from .stage import Stage
 
+_MOST_ROWS = 1 << 16  # a plan has a table of steps × ranks × rows
+
 
 @dataclass(frozen=True)
 class _OnGrid:
@@ -84,7 +86,13 @@ def pack_batched(
     named = size if isinstance(size, str) and "json." not in size and ";" not in size else None
     stated = callable(size) or ("length" in size if isinstance(size, Mapping) else "json." in str(size))
     rule = PackRule(
-        too_long, whole("rows", rows), most, grid, stated and grid is not None, cost or squared_length, remainder
+        too_long,
+        whole("rows", rows, most=_MOST_ROWS),
+        most,
+        grid,
+        stated and grid is not None,
+        cost or squared_length,
+        remainder,
     )
     measures: Measures = "length" if grid is None else "any" if stated else "picture"
     if reads_of(collate).keys and not isinstance(collate, PackCollate):

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from ..core.problem import Problem
+from ..core.problem import MissingField, Problem
 from .arrays import shape_of
 from .arrays.formats import PICKLE_ENDINGS, worth_opening
 from .kinds import ARRAY, BY_ENDING, IMAGE, extension, kind_of, opened
@@ -54,7 +54,7 @@ def find_field(
     """The field that `spec` names; without one, the one field of the kinds with these names, or else the one array."""
     if spec is not None:
         if (name := named_field(fields, spec)) is None:
-            raise Problem(f"has no field {spec!r}, only {sample_fields(fields)}; correct {argument}=")
+            raise MissingField(f"has no field {spec!r}, only {sample_fields(fields)}; correct {argument}=")
         return name
     names, named = _by_name(tuple(fields), tuple(kinds), tuple(skip))
     found = [name for name in named if fields[name] is not None] if named else []
@@ -70,7 +70,7 @@ def find_field(
             f"has no {' or '.join(kinds)} field, only {sample_fields(fields)}, and {pickled[0]!r} is a pickle, "
             f"which is not opened, as that could run code; say where to look with {argument}="
         )
-    raise Problem(f"has no {' or '.join(kinds)} field, only {sample_fields(fields)}; name one with {argument}=")
+    raise MissingField(f"has no {' or '.join(kinds)} field, only {sample_fields(fields)}; name one with {argument}=")
 
 
 def sample_fields(fields: Iterable[Any], skip: Collection[Any] = ()) -> list[Any]:

@@ -249,7 +249,8 @@ class Measure:
                     with contextlib.suppress(ValueError, RecursionError):  # with no media, digits in a string will do
                         values = {axis: json.loads(v) if isinstance(v, str) else v for axis, v in values.items()}
                     if not all(map(_usable, values.values())):
-                        raise Problem(f"has no size at {', '.join(paths.values())}, and {problem.text}") from None
+                        where = ", ".join(paths.values())
+                        raise type(problem)(f"has no size at {where}, and {problem.text}") from None
         height, width, length = values.get("height", 1), values.get("width", 1), values.get("length", 1)
         return Shape(round(height), round(width), float(length) if _SECONDS.search(path) else length)
 

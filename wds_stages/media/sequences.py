@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ..core.errors import SampleError, sample_error
-from ..core.problem import explain
+from ..core.problem import MissingField, explain
 from ..core.shape import Array
 from .arrays import as_array
 from .collate import dict_collate
@@ -52,7 +52,8 @@ def sequence(sample: Any, key: FieldSpec, argument: str) -> Sequential:
     fields = fields_of(sample)
     if (value := fields.get(key)) is None:
         if (path := path_to(fields, key)) is None:
-            raise bad_sample(sample, f"has no {key!r} to collate, only {list(fields)}; correct {argument}")
+            missing = MissingField(f"has no {key!r} to collate, only {list(fields)}; correct {argument}")
+            raise bad_sample(sample, missing.text) from missing
         value = value_at(fields, path)
     if type(value) is not bytes and isinstance(value, torch.Tensor):
         return value

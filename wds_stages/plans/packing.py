@@ -96,7 +96,9 @@ class _Stock:
         longest = self.lengths[-1]
         row = _Row({}, self._capacity, self._slots, self._left[longest])
         self._put(row, longest)
-        if self._samples / self._slots > self._total / self._capacity:
+        if self._total <= self._capacity and self._samples <= self._slots:
+            self._take_all(row)
+        elif self._samples / self._slots > self._total / self._capacity:
             self._fill_slots(row)
         else:
             row = self._filled_room(row, longest)
@@ -110,6 +112,11 @@ class _Stock:
         self._total -= (self._capacity - row.room) * row.copies
         return Pattern(classes, row.copies)
 
+    def _take_all(self, row: _Row) -> None:
+        for length in reversed(self.lengths):
+            if times := self._left[length] - row.uses.get(length, 0):
+                self._put(row, length, times)
+
     def _fill_slots(self, row: _Row) -> None:
         """For when `max_samples` is what limits the rows: each sample leaves room for the slots after it."""
         while row.slots:
@@ -120,7 +127,9 @@ class _Stock:
 
     def _filled_room(self, row: _Row, longest: float) -> _Row:
         """Fills most of the row at random, then tries endings until one leaves no room."""
-        while row.room > 3 * longest and row.slots > 3 and (length := self._any(row, row.room)):
+        while row.room > 3 * longest and row.slots > 3:
+            if not (length := self._any(row, row.room) or self._longest(row, row.room)):
+                return row
             spare = (self._left[length] - row.uses.get(length, 0)) // row.copies
             self._put(row, length, max(1, int(min(row.room / length / _HELPINGS, row.slots / _HELPINGS, spare))))
         best = row

@@ -15,6 +15,8 @@ from ..plans.population import Population
 CHOICES = ("error", "truncate", "window", "split")
 # Seconds that pass a whole number of pieces by less than this share of one are an error of rounding.
 _ROUNDING = 1e-9
+# A size that asks for more is likely wrong, and its pieces would fill the memory before any was read.
+MOST_PIECES = 100_000
 
 
 class Piece(NamedTuple):
@@ -43,21 +45,31 @@ class Overlong:
         return f", {self.choice} at {self.most:.17g}" if self.cuts else ""
 
     def problem(self, length: float) -> str:
+        if self._too_many(length):
+            return (
+                f"is {describe_length(length)} long, which is over {MOST_PIECES:,} pieces of {self.most:.10g}; "
+                "mend its size, or cut it into parts when you write it"
+            )
         return (
             f"is {describe_length(length)} long, over the {self.argument} of {self.most:.10g}; raise that, or pass "
             'overlong="truncate", "window" or "split"'
         )
 
+    def _too_many(self, whole: Any) -> Any:
+        """Such a sample is left whole, so that it fits no batch."""
+        return (whole > MOST_PIECES * self.most) & (self.choice == "split")
+
     def _pieces(self, whole: Any) -> Any:
         """How often a sample of this length comes; or the same for an array of lengths."""
         if self.choice != "split":
             return np.ones_like(whole, np.int64)
-        return np.maximum(1, np.ceil(whole / self._most_as(whole) - _ROUNDING)).astype(np.int64)
+        pieces = np.maximum(1, np.ceil(whole / self._most_as(whole) - _ROUNDING))
+        return np.where(self._too_many(whole), 1, pieces).astype(np.int64)
 
     def _length(self, whole: Any, piece: Any) -> Any:
         """Of a piece, in the type of the whole."""
         most = self._most_as(whole)
-        return np.minimum(whole - piece * most, most)
+        return np.where(self._too_many(whole), whole, np.minimum(whole - piece * most, most))
 
     def span(self, whole: float, piece: int, rng: Callable[[], np.random.Generator]) -> Piece:
         """Where a piece lies. `rng` makes the generator that places a window.
@@ -73,7 +85,7 @@ class Overlong:
 
     def lengths(self, whole: float) -> list[float]:
         """Of each piece of one sample."""
-        if whole <= self.most:
+        if whole <= self.most or self._too_many(whole):
             return [whole]
         result: list[float] = self._length(whole, np.arange(self._pieces(whole))).tolist()
         return result
@@ -99,7 +111,7 @@ class Overlong:
         lengths = _wide(sizes)
         if not self.cuts:
             return sizes, np.where(lengths > self.most, -1, 0)
-        return self._cut(sizes, 0), self._pieces(lengths) - 1
+        return self._cut(sizes, 0), np.where(self._too_many(lengths), -1, self._pieces(lengths) - 1)
 
     def _most_as(self, lengths: Any) -> float:
         seconds = lengths.dtype.kind == "f" if isinstance(lengths, np.ndarray) else isinstance(lengths, float)

@@ -22,6 +22,7 @@ from ...rules.grouping import Ready, StreamPlace
 from ...rules.rule import Rule
 from ..finish import NO_BATCH, Finisher, Frame, HandlerStop, Item
 from ..run import Counts, Run
+from .apart import HINT, Apart
 from .weigh import weigh
 
 _log = logging.getLogger("wds_stages")
@@ -49,7 +50,7 @@ class StreamedPass:
     """One worker's pass over its samples. `told` is False where no `ws.WebLoader` made the `run`."""
 
     def __init__(self, rule: Rule, most_bytes: int, finisher: Finisher, run: Run, told: bool) -> None:
-        self._rule, self._finisher, self._run, self._made = rule, finisher, run, False
+        self._rule, self._finisher, self._run, self._made = rule, replace(finisher, missing_hint=HINT), run, False
         worker, workers = worker_place()
         rng = generator("stream", finisher.seed, run.epoch, run.passes, worker)
         place = StreamPlace(rng, most_bytes, run.first_step + worker, workers, told)
@@ -126,12 +127,14 @@ class StreamedPass:
 
 def _items(samples: Iterable[Any], run: Run) -> Iterator[Item]:
     clock, counts, arrived = time.perf_counter, run.counts, run.arrived
-    began = clock()
+    began, apart = clock(), Apart()
     try:
         for sample in samples:
             counts.reading += clock() - began
             key, url = key_and_url(sample)
             url = url and shown(str(url))
+            if url and type(key) is str:
+                apart.check(sample, key, url)
             run.arrived += 1
             yield Item(sample, key, url, (run.epoch, str(url), str(key), run.arrived - 1))
             began = clock()
