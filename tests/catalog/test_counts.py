@@ -154,3 +154,9 @@ def test_ranks_that_start_at_any_time_count_each_block_once(tmp_path):
         each.start()
     assert [each.join(60) or each.exitcode for each in ranks] == [0] * 4
     assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(100))
+
+
+def test_a_csv_of_sizes_cannot_be_filtered(tmp_path, capsys):
+    (tmp_path / "sizes.csv").write_text("length\n1\n2\n")
+    assert main(["plan", str(tmp_path / "sizes.csv"), "--where", "length > 1"]) == 1
+    assert "--where needs shards" in capsys.readouterr().err

@@ -13,7 +13,7 @@ import webdataset as wds
 import wds_stages as ws
 from tests.helpers import Collect, all_keys, image_samples, image_stage, npy, real_keys, write_samples
 from tests.servers import http_server
-from wds_stages.catalog.table import building, files, lookup
+from wds_stages.catalog.table import batches, building, lookup
 from wds_stages.catalog.values import ArrowValues, Text
 
 COUNT = 12
@@ -72,7 +72,7 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_files_as_they_are_saved_give_the_same_fields(urls, tmp_path, name, monkeypatch):
-    monkeypatch.setattr(files, "BATCH_ROWS", 5)
+    monkeypatch.setattr(batches, "ROWS", 5)
     (tmp_path / name).write_bytes(FILES[name])
     found = joined(ws.IndexedShards(urls).join(tmp_path / name))
     assert found == ROWS and list(map(type, found[0].values())) == [str, str, float, int, bool]
@@ -173,6 +173,8 @@ def test_a_sample_with_no_row(urls):
     ]
     with pytest.raises(ws.SampleError, match="whose first key is '0'"):
         len(shards.join(pa.table({"key": range(COUNT)})))
+    with pytest.warns(UserWarning, match="none of the first .* first key is '0', and theirs is '0000'"):
+        assert len(shards.join(pa.table({"key": range(COUNT), "n": range(COUNT)}), missing="none")) == COUNT
 
 
 @pytest.mark.parametrize("block_size", [None, 5])
@@ -241,6 +243,24 @@ def test_a_table_is_read_once_and_never_held_whole(tmp_path, monkeypatch):
     assert big.records(["199999", "0199999"]) == [{"n": 199_999}, None]
     assert pa.total_allocated_bytes() - before < 100_000
     assert (big.column("n", big.find(ArrowValues(keys).text())).to_numpy() == np.arange(len(keys))).all()
+
+
+@pytest.mark.parametrize("name", ["wide.parquet", "wide.csv", "wide.jsonl"])
+def test_large_rows_are_read_a_few_at_a_time(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(batches, "BYTES", 10_000)
+    rows = [{"key": str(row), "txt": f"{row} " * 500} for row in range(100, 200)]
+    pq.write_table(table(rows), tmp_path / "wide.parquet")
+    (tmp_path / "wide.csv").write_text("key,txt\n" + "".join("{key},{txt}\n".format(**row) for row in rows))
+    (tmp_path / "wide.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    wide = lookup.Table(tmp_path / name, "key", {})
+    assert wide._mapped.rows.num_record_batches >= 20
+    assert wide.records(["150"]) == [{"txt": "150 " * 500}]
+
+
+def test_stray_spaces_and_cells_that_are_no_numbers(tmp_path):
+    (path := tmp_path / "rated.csv").write_text("key,lang,a,b\nx,en ,\N{MINUS SIGN}1.5,1\ny,de,2 ,#DIV/0!\nz,de,3,3\n")
+    with pytest.warns(UserWarning, match="column 'b' is mostly numbers, but is read as text because of '#div/0!'"):
+        assert lookup.Table(path, "key", {}).records(["x"]) == [{"lang": "en", "a": -1.5, "b": "1"}]
 
 
 def test_keys_with_one_hash_are_told_apart(monkeypatch):

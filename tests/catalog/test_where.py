@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 import wds_stages as ws
 from tests.helpers import SIZES, Collect, all_keys, image_samples, image_stage, npy, real_keys, write_samples
 from tests.servers import http_server, served
-from wds_stages.catalog import indexing, open_shard
+from wds_stages.catalog import indexing, open_shard, vocabulary
 from wds_stages.catalog.groups import Grouping
+from wds_stages.catalog.json_field import JsonField
 from wds_stages.catalog.key_hash import hash_keys
 from wds_stages.catalog.values import Text
 from wds_stages.cli.main import main
@@ -167,6 +169,26 @@ def test_filters_on_keys_and_indexed_values_download_no_media(urls):
         )
         assert sum(map(len, shards.split(0.5, 0.5))) == COUNT
         assert max(server.sent, default=0) <= 1
+
+
+def test_a_slip_in_a_name_costs_a_look_at_few_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(vocabulary, "SEARCHED", 6)
+    paths = write_samples(tmp_path, [{"json": json.dumps(row).encode()} for row in ROWS], 10)
+    shards, read, column = ws.IndexedShards(paths), set(), JsonField.read
+    monkeypatch.setattr(
+        JsonField, "read", lambda self, index: read.add((self.path, index.key(0))) or column(self, index)
+    )
+    with pytest.raises(ValueError, match=r"did you mean 'score'.* write json.scre$"):
+        len(shards.where("scre > 5"))
+    assert numbers(shards.where("LANG = 'de'")) == list(range(1, COUNT, 3))
+    assert Counter(path for path, _ in read) == {"scre": 2, "LANG": 1, "lang": 10}
+    assert numbers(shards.where("json.rare = 1")) == [17]
+
+
+def test_counts_by_url_do_not_follow_the_shards_elsewhere(urls, tmp_path):
+    moved = [shutil.copy(url, tmp_path) for url in urls]
+    text = f"url LIKE '{tmp_path}%' OR key < '0009'"
+    assert [len(ws.IndexedShards(each, block_size=8).where(text)) for each in (urls, moved)] == [9, COUNT]
 
 
 def test_an_id_lets_a_functions_counts_be_kept(urls):

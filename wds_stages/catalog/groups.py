@@ -90,9 +90,10 @@ class Grouping:
             distinct = dict.fromkeys(own)
         except TypeError:
             row = next(row for row in rows.members.tolist() if isinstance(listed[row], (list, dict)))
+            part = next(iter(listed[row]), "name") if isinstance(listed[row], dict) else 0
             raise ValueError(
                 f"group_by({self.field!r}) needs one value a sample, but sample {sample_name(*rows.key_and_url(row))} "
-                f"has {str(listed[row])[:100]}; name a part of it, as in '{self.field}.0'"
+                f"has {str(listed[row])[:100]}; name a part of it, as in '{self.field}.{part}'"
             ) from None
         codes: dict[Any, int] = {}
         code_of = {value: codes.setdefault(value if value == value else None, len(codes)) for value in distinct}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -50,11 +51,15 @@ class Joined(Wrapper):
         if request.measure and inner.measure is None:
             column = self._sizes(cut, request.measure)
             block = Block(replace(block.population, sizes=column.sizes), {**column.problems, **block.problems})
-        if self._missing == "none":
+        if self._missing == "none" and self._table.tried:
             return block
         members = block.population.rows(np.arange(len(block.population)))
         found = self._places(cut)[members] >= 0
-        if found.all():
+        if len(members) and not self._table.tried:
+            self._table.tried = True
+            if not found.any() and self._missing != "error":
+                self._warn_of_strangers(cut, int(members[0]), len(members))
+        if found.all() or self._missing == "none":
             return block
         if self._missing == "drop":
             return block.keeping(members[found], {})
@@ -87,6 +92,15 @@ class Joined(Wrapper):
         if (last := self._last) is None or last[0] != cut:
             last = self._last = cut, self._table.find(self.inner.columns(cut, [KEYS])[0].text())
         return last[1]
+
+    def _warn_of_strangers(self, cut: Cut, row: int, count: int) -> None:
+        """Keys that lost their zeros, or gained an ending, would otherwise match nothing without a word."""
+        (key,) = self.inner.columns(cut, [KEYS])[0].take(np.array([row]))
+        warnings.warn(
+            f"table {self._table.name} has a row for none of the first {count:,} samples looked up: its first key is "
+            f"{self._table.first_key()!r}, and theirs is {key!r}. Keys must match as text; check on=",
+            stacklevel=1,
+        )
 
     def _absence(self) -> str:
         return (

@@ -72,6 +72,10 @@ class ShardList(ABC):
         """Without opening the shard."""
         return self.entry(number).url
 
+    def holds(self, column: Column) -> bool:
+        """Whether the column is known to be at hand for every shard, with none of them opened."""
+        return False
+
     def first_listing(self, number: int) -> int:
         """Where parts of a mix are cut from the same shards, the number that this shard has in the first."""
         return number

@@ -30,6 +30,7 @@ _REFUSED = {
     "POSITIONAL_REFERENCE": "a column's position",
 }
 _CLOCK = re.compile(r"now|today|ago|(get_)?current_\w+|transaction_timestamp|pg_\w+")
+_EXAMPLE = """write it as in "width >= 512 AND lang = 'en'", with a name such as "end" or "my score" in double quotes"""
 # By process. None is ever dropped, since a forked worker must not close its parent's.
 _DATABASES: dict[int, Any] = {}
 
@@ -88,15 +89,16 @@ class Expression:
                 for name, label in reversed(labels.items()):
                     cause = cause.replace(label, name)
                 types = ", ".join(f"{n} is {'mixed' if is_json(a.type) else a.type}" for n, a in arrays.items())
-                hint = "where text and numbers are mixed, write TRY_CAST(name AS DOUBLE)"
-                raise self._error(f"failed ({cause})", f"{types or 'it names no column'}; {hint}") from None
+                hint = "; where text and numbers are mixed, write TRY_CAST(name AS DOUBLE)"
+                hint *= any(is_json(array.type) or "string" in str(array.type) for array in arrays.values())
+                raise self._error(f"failed ({cause})", f"{types or 'it names no column'}{hint}") from None
         return np.sort(found["row"])
 
     def _parsed(self, query: str) -> Any:
         with _cursor() as cursor:
             tree = json.loads(cursor.execute("SELECT json_serialize_sql(?::VARCHAR)", [query]).fetchall()[0][0])
         if tree["error"]:
-            raise self._error(f"is not one SQL expression ({tree['error_message']})", "write it as in 'width >= 512'")
+            raise self._error(f"is not one SQL expression ({tree['error_message']})", _EXAMPLE)
         return tree
 
     def _error(self, cause: str, fix: str) -> ValueError:

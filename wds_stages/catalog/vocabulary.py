@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,15 @@ from ..media.kinds import BY_ENDING, extension
 from .columns import JsonField
 from .reader import Reader
 from .rows import BUILT_IN
+from .shard_list import ShardList
 from .source import Source
 from .stored import Stored
 
 _SAMPLED, _LISTED, _LEVELS = 8, 60, 3
 # The search for a field stops after so many blocks of so many samples, or a slip would cost a pass over a billion.
 _BLOCKS, _BLOCK_SIZE = 8, 1 << 20
+# The same in samples, for the search that comes before any block is read.
+SEARCHED = 100_000
 
 
 class Vocabulary:
@@ -30,6 +33,7 @@ class Vocabulary:
         self._joined = [name for leaf in leaves for name in leaf.joined]
         self._parts: list[Source] = [Stored(shards) for shards in dict.fromkeys(leaf.shards for leaf in leaves)]
         self._found: set[str] = set()
+        self._spellings: dict[str, str | None] = {}
         self._seen: list[str] | None = None
 
     def has(self, name: str) -> bool:
@@ -38,6 +42,31 @@ class Vocabulary:
         if name not in self._found and (path in self.names() or any(self._holds(part, path) for part in self._parts)):
             self._found.add(name)
         return name in self._found
+
+    def spelling(self, name: str) -> str | None:
+        """The field that SQL means by a name, or None. It looks at few shards, where reading a field would cost a
+        pass over them all, and for remote ones a download. "json.NAME" is taken as it is."""
+        if name not in self._spellings:
+            self._spellings[name] = self._spelling(name)
+        return self._spellings[name]
+
+    def _spelling(self, name: str) -> str | None:
+        field, lists = JsonField(name), [part.shards for part in self._parts]
+
+        def found(shards: ShardList, numbers: Iterable[int]) -> bool:
+            return any(not shards.columns(np.array([number]), [field])[0].is_blank() for number in numbers)
+
+        if name.startswith("json.") or name in self._joined or any(each.holds(field) for each in lists):
+            return name
+        if any(found(each, _spread(each, 1)) for each in lists):
+            return name
+        if (spelt := in_any_case(name, self.names())) in self.names():
+            return spelt
+        return name if any(found(each, _spread(each, SEARCHED // len(lists))) for each in lists) else None
+
+    def is_small(self) -> bool:
+        """Whether `spelling` searches every shard."""
+        return all(part.shards.starts[-1] <= SEARCHED // len(self._parts) for part in self._parts)
 
     def names(self) -> list[str]:
         """The joined columns, and the fields and JSON paths of a few samples."""
@@ -57,6 +86,19 @@ class Vocabulary:
     def _holds(self, part: Source, path: str) -> bool:
         cuts = part.cuts(_BLOCK_SIZE)[:_BLOCKS]
         return any(not part.columns(cut, [JsonField(path)])[0].is_blank() for cut in cuts)
+
+
+def in_any_case(name: str, known: Sequence[str]) -> str:
+    """As in SQL elsewhere, a name's letter case counts only where two names differ by nothing else."""
+    return name if name in known else next((each for each in known if each.lower() == name.lower()), name)
+
+
+def _spread(shards: ShardList, samples: int) -> list[int]:
+    """Evenly spaced shards that hold about so many samples."""
+    filled = np.flatnonzero(shards.counts)
+    count = min(len(filled), max(1, -(-samples * len(filled) // int(shards.starts[-1]))))
+    numbers: list[int] = filled[np.linspace(0, len(filled) - 1, count).round().astype(int)].tolist()
+    return numbers
 
 
 def _some(source: Source, count: int) -> Iterator[dict[str, Any]]:

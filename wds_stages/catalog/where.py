@@ -12,17 +12,19 @@ import cloudpickle
 import numpy as np
 
 from ..core.checks import positive, whole
-from ..core.naming import sample_name
+from ..core.naming import sample_name, shown
 from ..core.shape import Array, Shape
 from .key_hash import hash_keys
 from .rows import BUILT_IN, Rows
 from .source import Block, Cut, Request, Source, Wrapper
 from .sql import Expression
 from .values import Values
-from .vocabulary import Vocabulary
+from .vocabulary import Vocabulary, in_any_case
 
 
 class Test(ABC):
+    by_place = False  # whether its answers are known to depend on where the shards lie
+
     @abstractmethod
     def judge(self, rows: Rows) -> tuple[Array, Mapping[int, str]]:
         """The members that pass or cannot be judged, in order, and why each of the latter cannot."""
@@ -38,7 +40,7 @@ class Filtered(Wrapper):
         self._test = test
 
     def key(self) -> Any:
-        keys = [self.inner.key(), self._test.key()]
+        keys = [self.inner.key(), self._test.key(), *([shown(self.shards.url(0))] if self._test.by_place else [])]
         return None if None in keys else keys
 
     def block(self, cut: Cut, request: Request) -> Block:
@@ -49,6 +51,7 @@ class Filtered(Wrapper):
 class Sql(Test):
     def __init__(self, text: str, vocabulary: Vocabulary) -> None:
         self._expression, self._vocabulary = Expression(text), vocabulary
+        self.by_place = "url" in map(str.lower, self._expression.names)
 
     def key(self) -> Any:
         return ["sql", self._expression.query]
@@ -72,23 +75,23 @@ class Sql(Test):
         return np.sort(np.concatenate([kept, unjudged])), causes
 
     def _columns(self, rows: Rows) -> dict[str, Values]:
-        """As in SQL elsewhere, a name's letter case counts only where two names differ by nothing else."""
-        names = {name: _spelt(name, [*rows.source.joined, *BUILT_IN]) for name in self._expression.names}
-        fields = [own for own in names.values() if own not in BUILT_IN or own in rows.source.joined]
-        found = dict(zip(fields, rows.fields(fields)))
-        for name in [name for name, values in found.items() if values.is_blank()]:
-            if (other := _spelt(name, self._vocabulary.names())) != name:
-                found[name] = rows.fields([other])[0]
-            elif not self._vocabulary.has(name):
-                quotes = "; text goes in single quotes" * (f'"{name}"' in self._expression.text)
-                raise ValueError(
-                    f"{self._expression} names the unknown column {name!r}; {self._vocabulary.advice(name)}{quotes}"
-                )
-        return {name: found[own] if own in found else rows.built_in(own) for name, own in names.items()}
+        names = {name: in_any_case(name, [*rows.source.joined, *BUILT_IN]) for name in self._expression.names}
+        fields = {name: own for name, own in names.items() if own not in BUILT_IN or own in rows.source.joined}
+        for name in [name for name, own in fields.items() if own not in rows.source.joined]:
+            if (spelt := self._vocabulary.spelling(name)) is None:
+                raise self._unknown(name, searched_all=self._vocabulary.is_small())
+            fields[name] = spelt
+        found = dict(zip(fields, rows.fields([*fields.values()])))
+        for name, own in fields.items():
+            if found[name].is_blank() and not self._vocabulary.has(own):
+                raise self._unknown(name, searched_all=True)
+        return {name: found[name] if name in found else rows.built_in(own) for name, own in names.items()}
 
-
-def _spelt(name: str, known: Sequence[str]) -> str:
-    return name if name in known else next((each for each in known if each.lower() == name.lower()), name)
+    def _unknown(self, name: str, *, searched_all: bool) -> ValueError:
+        quotes = "; text goes in single quotes" * (f'"{name}"' in self._expression.text)
+        rare = f". Only some shards were searched: for a field that few have, write json.{name}" * (not searched_all)
+        advice = self._vocabulary.advice(name)
+        return ValueError(f"{self._expression} names the unknown column {name!r}; {advice}{quotes}{rare}")
 
 
 class _Unjudged(BaseException):  # so that a filter's own `except Exception` does not take it for an answer

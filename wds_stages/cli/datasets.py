@@ -40,6 +40,13 @@ def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     add("--total", type=float, help="the epoch's size in that unit")
 
 
+def refuse_choosing(arguments: argparse.Namespace) -> None:
+    """For a CSV of sizes, in which they would be passed over without a word."""
+    for name in ("where", "join", "group_by", "weights", "repeats", "temperature", "total"):
+        if getattr(arguments, name):
+            raise ValueError(f"--{name.replace('_', '-')} needs shards, and a CSV holds only sizes; pass the shards")
+
+
 def open_dataset(arguments: argparse.Namespace) -> PlannedDataset:
     shuffle = _SHUFFLES[arguments.shuffle]
     amounts = {name: _numbers(name, getattr(arguments, name)) for name in ("weights", "repeats")}

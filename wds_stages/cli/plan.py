@@ -11,7 +11,7 @@ from typing import Any
 
 from ..training.dry_run import plan_report
 from .buckets import make_buckets
-from .datasets import add_dataset_arguments, open_dataset
+from .datasets import add_dataset_arguments, open_dataset, refuse_choosing
 from .options import add_shard_arguments, add_stage_arguments, make_stage, size_spec
 from .packs import add_pack_arguments, pack_stage, refuse_stray_options
 from .plot import plot_plan
@@ -40,6 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     if re.search(r"\.(csv|tsv|txt)(\.gz)?$", first, re.IGNORECASE):
         if len(arguments.shards) > 1:
             raise ValueError("pass one CSV of sizes at a time")
+        refuse_choosing(arguments)
         shards, sizes = None, functools.cache(lambda: read_sizes(Path(first), arguments.encoding))
     else:
         shards = opened = open_dataset(arguments)

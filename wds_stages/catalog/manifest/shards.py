@@ -88,6 +88,9 @@ class ManifestShards(ShardList):
             found.update(zip(lacking, map(join_column, zip(*(each.columns for each in indexed)))))
         return [found[at] for at in range(len(columns))]
 
+    def holds(self, column: Column) -> bool:
+        return self._manifest.holds(column)
+
     def plainest(self, measure: Measure) -> Measure:
         return plainest(measure, self._manifest.fields, self._manifest.always)
 

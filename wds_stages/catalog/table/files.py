@@ -18,9 +18,9 @@ from ...storage.shard import Shard
 from ...storage.text import marked_encoding
 from ...storage.urls import Urls, expand, local_path
 from ..values import pyarrow, typed
+from .batches import batch_rows, batches
 from .spreadsheet import Spreadsheets
 
-BATCH_ROWS = 1 << 14
 _NAME = re.compile(r"[^.].*\.(?:(parquet|pq)|(csv|tsv|txt|jsonl|ndjson|json)(?:\.(?:gz|bz2|xz))?)", re.IGNORECASE)
 
 
@@ -52,10 +52,12 @@ def read_batches(url: str, options: Mapping[str, Any], on: str, sheets: Spreadsh
                 Ranges(url, options).opened([]), buffer_size=1 << 20, pre_buffer=False
             )
             yield file.schema_arrow.empty_table()
-            yield from map(pyarrow().table, file.iter_batches(BATCH_ROWS, use_threads=False))
+            size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+            rows = batch_rows(file.metadata.num_rows, size)
+            yield from map(pyarrow().table, file.iter_batches(rows, use_threads=False))
         else:
             with _text(url, options) as text:
-                yield from _json_lines(text, url, on) if "json" in form else sheets.read(text, shown(url), BATCH_ROWS)
+                yield from _json_lines(text, url, on) if "json" in form else sheets.read(text, shown(url))
     except UnicodeError as error:
         raise ValueError(f"table {shown(url)} is not UTF-8 text ({error}); save it as UTF-8") from None
     except (pyarrow().ArrowException, OSError) as error:
@@ -76,10 +78,11 @@ def _text(url: str, options: Mapping[str, Any]) -> Iterator[TextIO]:
 
 
 def _json_lines(text: TextIO, url: str, on: str) -> Iterator[Any]:
-    rows = (_json_row(line, f"table {shown(url)}, line {n},", on) for n, line in enumerate(text, 1) if line.strip())
-    while batch := list(itertools.islice(rows, BATCH_ROWS)):
+    name = shown(url)
+    for lines in batches(((n, line) for n, line in enumerate(text, 1) if line.strip()), lambda line: len(line[1])):
+        batch = [_json_row(line, f"table {name}, line {n},", on) for n, line in lines]
         names: Sequence[str] = list(dict.fromkeys(itertools.chain.from_iterable(batch)))
-        yield pyarrow().table({name: typed([row.get(name) for row in batch]) for name in names})
+        yield pyarrow().table({each: typed([row.get(each) for row in batch]) for each in names})
 
 
 def _json_row(line: str, place: str, on: str) -> dict[str, Any]:

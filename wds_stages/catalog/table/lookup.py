@@ -21,8 +21,9 @@ from ...storage.scratch import Scratch
 from ...storage.shard import Shard
 from ..key_hash import hash_keys
 from ..values import Text, is_json, pyarrow, whole_array
+from .batches import batch_rows
 from .building import ROW_BITS, VERSION, build
-from .files import BATCH_ROWS, read_batches, table_files
+from .files import read_batches, table_files
 from .spreadsheet import Spreadsheets
 
 # A run may still be reading the table as it was, so its copy is kept this long after its last use began.
@@ -57,6 +58,7 @@ class Table:
             self._make(((self.name, batch) for batch in _in_batches(source)), on, sheets)
         about = json.loads((self._folder / "about").read_text())
         self._seed: int = about["seed"]
+        self.tried = False  # whether a join has seen how its keys match some samples'
         self.digest: str = about["digest"]
         self.columns: list[str] = self._mapped.rows.schema.names[1:]
 
@@ -145,7 +147,8 @@ def _in_batches(source: Any) -> Iterator[Any]:
         table = pyarrow().table(source)
     except (TypeError, ValueError) as error:
         raise TypeError(f"join() takes paths or an Arrow table, not {type(source).__name__} ({error})") from None
-    return (table.slice(start, BATCH_ROWS) for start in range(0, max(1, table.num_rows), BATCH_ROWS))
+    rows = batch_rows(table.num_rows, table.nbytes)
+    return (table.slice(start, rows) for start in range(0, max(1, table.num_rows), rows))
 
 
 def _remove_outdated(current: Path) -> None:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import csv
 import itertools
+import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
 from ...media.kinds import NOT_MEDIA
 from ..values import pyarrow
+from .batches import batches
 
 DELIMITERS = ",;\t|"
 TITLE_ROWS = 20
@@ -44,8 +47,10 @@ class Spreadsheets:
         self._on = on
         self._possible: dict[str, list[_Spelling]] = {}
         self._examples: dict[str, str] = {}  # for each column that has a value: one with a comma, if any
+        self._lead = Counter[str]()  # the cells that look like numbers, less those that do not
+        self._odd: dict[str, str] = {}  # the first of the latter
 
-    def read(self, text: TextIO, name: str, batch_rows: int) -> Iterator[Any]:
+    def read(self, text: TextIO, name: str) -> Iterator[Any]:
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         head = list(itertools.islice(text, TITLE_ROWS))
         skipped, delimiter = self._find_header(head, name)
@@ -61,7 +66,7 @@ class Spreadsheets:
                 if row != written and any(map(str.strip, row))
             )
             yield self._batch(header, [], delimiter, name)
-            while batch := list(itertools.islice(rows, batch_rows)):
+            for batch in batches(rows, lambda row: sum(map(len, row))):
                 yield self._batch(header, batch, delimiter, name)
         except csv.Error as error:
             raise ValueError(
@@ -72,6 +77,12 @@ class Spreadsheets:
     def type_of(self, name: str) -> Any:
         """The Arrow type of a column, once every file has been read."""
         spelling = self._spelling(name)
+        if spelling is None and self._lead[name] > 0 and name in self._odd:
+            warnings.warn(
+                f"the table's column {name!r} is mostly numbers, but is read as text because of {self._odd[name]!r}; "
+                "make that cell a plain number, or empty",
+                stacklevel=1,
+            )
         return pyarrow().type_for_alias(spelling.type if spelling else "large_string")
 
     def converted(self, name: str, cells: Any) -> Any:
@@ -112,13 +123,19 @@ class Spreadsheets:
         pa, compute = pyarrow(), pyarrow("compute")
         columns = [pa.array(cells, pa.large_string()) for cells in (zip(*rows) if rows else [[]] * len(header))]
         for at, column in enumerate(header):
-            if column == self._on or column.lower() in NOT_MEDIA - {"cls"}:  # a caption may be "1984"
-                columns[at] = compute.utf8_trim_whitespace(columns[at]) if column == self._on else columns[at]
+            if column != self._on and column.lower() in NOT_MEDIA - {"cls"}:  # a caption may be "1984"
+                continue
+            columns[at] = compute.utf8_trim_whitespace(columns[at])
+            if column == self._on:
                 continue
             possible = self._possible.get(column, _SPELLINGS)
             words = _words(columns[at] if possible else columns[at][:0]).drop_null()
             self._possible[column] = _fitting([each for each in possible if each.decimal != delimiter], words)
             if len(words):
+                odd = words.filter(compute.invert(compute.match_substring_regex(words, r"^[+-]?[\d.,e+-]*\d$")))
+                self._lead[column] += len(words) - 2 * len(odd)
+                if len(odd):
+                    self._odd.setdefault(column, odd[0].as_py())
                 with_comma = words.filter(compute.match_substring(words, ","))
                 self._examples[column] = with_comma[0].as_py() if len(with_comma) else self._examples.get(column, "")
         return pa.table(columns, names=header, metadata={"spreadsheet": name})
@@ -148,7 +165,7 @@ def _fitting(spellings: list[_Spelling], words: Any) -> list[_Spelling]:
 
 
 def _words(cells: Any) -> Any:
-    """The cells trimmed and in lower case, and null where they say that there is no value."""
+    """The cells in lower case, and null where they say that there is no value."""
     compute = pyarrow("compute")
-    words = compute.ascii_lower(compute.utf8_trim_whitespace(cells))
+    words = compute.ascii_lower(compute.replace_substring(cells, "\N{MINUS SIGN}", "-"))
     return compute.if_else(compute.is_in(words, pyarrow().array(_NO_VALUE, words.type)), None, words)

@@ -23,6 +23,7 @@ from ...rules.rule import Rule
 
 # Each lane holds a shard open, which for one that must be unpacked or downloaded whole means a copy on disk.
 _LANES_OF_COPIES = 8
+_LOOSEN = "; loosen where(), or check the fractions of split() and the keys of join()"
 _SLICE = 1 << 16
 
 
@@ -80,7 +81,7 @@ class Census:
         population = replace(population, seed=self.seed, shuffle=self.shuffle, recipe=self.recipe, block=block)
         if self.recipe.blocks == 1:
             if not len(population):
-                raise self._none_left(f"; the first {problems[min(problems)]}" if problems else "; loosen where()")
+                raise self._none_left(f"; the first {problems[min(problems)]}" if problems else _LOOSEN)
             self._held = epoch, population
         return population
 
@@ -98,7 +99,7 @@ class Census:
         if self._tallies is None:
             tallies = self._kept().gather(self._tally)
             if not any(tally["members"][0] for tally in tallies):
-                raise self._none_left("; loosen where(), or mend what the handler was told of")
+                raise self._none_left(f"{_LOOSEN}, or mend what the handler was told of")
             self._tallies = tallies
         return self._tallies
 
