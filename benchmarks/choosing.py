@@ -1,0 +1,106 @@
+"""Filters, joins and groups over millions of samples (CPU time).
+
+The filter keeps 10 million samples' rows by two indexed JSON fields; made_up.py says how the shards are made. The
+time is that of a first `len`, with no counts kept, opening the indexes or the manifest included.
+The first release runs the same test as a Python function on 1 million, and its time is taken tenfold.
+
+The table has a row of 2 KB for each of 250,000 samples and 750,000 more, and the process that joins it may
+allocate a quarter of the table's size (RLIMIT_DATA, above what it holds at the start).
+"""
+
+import itertools
+import math
+import os
+import resource
+import shutil
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+import wds_stages as ws
+
+from .made_up import PER_SHARD, REAL_SHARDS, SIDES, write_large, write_real
+from .measure import drain, race, show
+from .released import race_released
+from .scale import afresh, megabytes
+
+SHARDS, RELEASED_SHARDS = 1000, 100
+SQL = "score > 5 AND label < 900"
+TABLE_ROWS, ROW_BYTES = 1_000_000, 2000
+
+
+def by_function(urls, index_dir):
+    def choose():
+        shards = ws.IndexedShards(urls, index_dir=index_dir)
+        return len(shards.where(lambda row: row.score > 5 and row.label < 900, fields=["score", "label"]))
+
+    return choose
+
+
+def by_sql(urls):
+    len(ws.IndexedShards(urls).where(SQL))
+    for kept in (f"{urls}.counts", Path(os.environ["WDS_STAGES_CACHE"], "counts")):
+        shutil.rmtree(kept, ignore_errors=True)
+
+
+def filters(real, scratch):
+    manifest, folder = write_large(real, SHARDS), Path(real).parent
+    few = sorted(map(str, folder.glob("real-*.tar")))[:5] * (RELEASED_SHARDS // 5)
+    times = race_released(by_function, few, None, released_arguments=(few, str(scratch / "released")), rounds=3)
+    now, released = (seconds * SHARDS / RELEASED_SHARDS for seconds in times)
+    samples = SHARDS * PER_SHARD
+    show("a Python filter, first release: microseconds a sample", 1e6 * released / samples)
+    show("a Python filter: speed over the first release's", released / now, ".1f")
+    listed, whole = race(partial(by_sql, folder / str(SHARDS)), partial(by_sql, manifest), rounds=3)
+    show("SQL, 1,000 indexes: speed over that filter's", released / listed, ".1f", least=20, note=f"{listed:.2f} s")
+    show("SQL, a manifest: speed over that filter's", released / whole, ".1f", least=20, note=f"{whole:.2f} s")
+
+
+def read_joined(real, table):
+    import duckdb  # noqa: F401  (its library counts as allocated)
+
+    room = int(1e6 * megabytes("VmData")) + TABLE_ROWS * ROW_BYTES // 4
+    resource.setrlimit(resource.RLIMIT_DATA, (room, room))
+    shards = ws.IndexedShards(real, block_size=50_000).join(table).where("rating > 0")
+    assert drain(sample for sample in shards if len(sample["txt"]) == ROW_BYTES) == REAL_SHARDS * PER_SHARD * 4 // 5
+
+
+def large_table(real, scratch):
+    schema = pa.schema({"key": pa.string(), "rating": pa.int64(), "txt": pa.string()})
+    with pq.ParquetWriter(table := scratch / "captions.parquet", schema, compression="zstd") as writer:
+        for rows in np.split(np.random.default_rng(0).permutation(TABLE_ROWS), 100):
+            keys = [f"{row:09d}" for row in rows.tolist()]
+            writer.write_table(pa.table([keys, rows % 5, [key.ljust(ROW_BYTES) for key in keys]], schema=schema))
+    seconds, _ = afresh(read_joined, real, table)
+    show("a table of 2 GB joined in 500 MB, filtered and read: seconds", seconds, ".1f")
+
+
+def classes(real):
+    stage = ws.bucket_batched(ws.AspectBuckets.sdxl(), batch_size=64, size=SIDES)
+
+    def plain():
+        return ws.IndexedShards(real).compose(stage)
+
+    def balanced():
+        return ws.mix(ws.IndexedShards(real).group_by("label"), temperature=math.inf).compose(stage)
+
+    alone, mixed = race(lambda: len(plain()), lambda: len(balanced()), rounds=3)
+    show("a mix of 1,000 classes: seconds to group and plan", mixed, note=f"unmixed {alone:.2f} s")
+    alone, mixed = race(*(partial(first_batches, make()) for make in (plain, balanced)), rounds=3)
+    show("a mix of 1,000 classes: rate of reading over the unmixed", alone / mixed, ".0%")
+
+
+def first_batches(dataset):
+    return drain(itertools.islice(dataset, 500))
+
+
+def run(data, scratch):
+    warnings.filterwarnings("ignore", "each rank opens|the mix takes more")
+    real = write_real(data, scratch / "shards")
+    filters(real, scratch)
+    large_table(real, scratch)
+    classes(real)
