@@ -21,6 +21,7 @@ from wds_stages.cli.main import main
 from wds_stages.core.limits import DEFAULTS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS_FIRST = ["scale.md"]  # whose code reads what their commands write
 
 
 def blocks(page, language):
@@ -56,10 +57,12 @@ def test_the_code_runs(page, data, tmp_path, monkeypatch):
     if page.name == "README.md":  # as `make demo` leaves them
         ws.write_shards("photos", "shards/demo-%06d.tar")
     names = {"__name__": "manual"}
-    for block in blocks(page, "python"):
-        exec(compile(block, page.name, "exec"), names)
-    for line in "".join(blocks(page, "sh")).splitlines():
-        assert not line.startswith("wds-stages") or main(shlex.split(line)[1:]) == 0
+    for language in ("sh", "python") if page.name in COMMANDS_FIRST else ("python", "sh"):
+        for block in blocks(page, language):
+            if language == "python":
+                exec(compile(block, page.name, "exec"), names)
+            for line in block.splitlines() if language == "sh" else ():
+                assert not line.startswith("wds-stages") or main(shlex.split(line)[1:]) == 0
 
 
 @pytest.mark.xdist_group("s3")
