@@ -210,10 +210,15 @@ def test_bad_settings_fail_when_made(make, message):
 
 
 @pytest.mark.parametrize("source", [ws.IndexedShards, read_streamed], ids=["planned", "streamed"])
-def test_video_frames_are_counted_and_sampled_at_the_buckets_rate(tmp_path, source):
-    urls = write_samples(tmp_path, [{"mp4": clip(20)}])  # 2 s, whose frame n is grey of level 8n
+@pytest.mark.parametrize("length", [None, "json.frames", "json.duration"])
+def test_video_frames_are_counted_and_sampled_at_the_buckets_rate(tmp_path, source, length):
+    sample = {"mp4": clip(20), "json": b'{"side": 64, "frames": 20, "duration": 2.0}'}  # frame n is grey of level 8n
+    urls, size = (
+        write_samples(tmp_path, [sample]),
+        length and {"height": "json.side", "width": "json.side", "length": length},
+    )
     buckets = VideoBuckets.preset("fixed", classes={1: [(16, 16, 1)]}, fps=5, frame_multiple=4)
-    stage = ws.bucket_batched(buckets, batch_size=1, transform=ws.fit_video(window="start"))
+    stage = ws.bucket_batched(buckets, batch_size=1, size=size, transform=ws.fit_video(window="start"))
     (batch,) = source(urls).compose(stage)
     assert batch["__shape__"] == Shape(16, 16, 9) and batch["video_length"].tolist() == [9]
     assert batch["video"][0, 0, :, 8, 8].tolist() == pytest.approx(range(0, 144, 16), abs=3)

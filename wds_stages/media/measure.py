@@ -252,6 +252,9 @@ class Measure:
                         where = ", ".join(paths.values())
                         raise type(problem)(f"has no size at {where}, and {problem.text}") from None
         height, width, length = values.get("height", 1), values.get("width", 1), values.get("length", 1)
+        if self.fps and "length" in values:  # a stored count is at the clip's own rate, which only the clip can tell
+            with contextlib.suppress(Problem):
+                return Shape(round(height), round(width), self._from_media(fields, named=False).length)
         return Shape(round(height), round(width), float(length) if _SECONDS.search(path) else length)
 
     @property
