@@ -18,6 +18,7 @@ from .npy import is_npy, npy_tensor
 
 # kohya's sd-scripts ends the names in its caches with the latent's size: latents_96x128, original_size_96x128.
 _SIZED = re.compile(r".+_\d+x\d+")
+_LARGE_BLOCK_BYTES = 31 << 20  # glibc takes no note of one over 32 MiB
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class LoadArrays:
     """Makes each field of encoded arrays a tensor, or a dict of tensors, and `then` runs the user's transform."""
 
     then: Callable[[Any, Shape, np.random.Generator], Any] | None = None
+
+    def __post_init__(self) -> None:
+        # glibc gives memory back once twice the largest block yet freed lies idle, which a batch and its samples
+        # just reach, so each batch would fault its pages in again. Freeing a large, untouched block moves that mark.
+        np.empty(_LARGE_BLOCK_BYTES, np.uint8)
 
     @property
     def uses_rng(self) -> bool:
