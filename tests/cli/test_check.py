@@ -21,6 +21,7 @@ from tests.helpers import (
     tar_bytes,
     write_samples,
 )
+from tests.servers import http_server
 from wds_stages.catalog.index import ShardIndex
 from wds_stages.cli.main import main
 from wds_stages.storage import arrayfile
@@ -113,6 +114,16 @@ def test_compressed_cut_and_outdated_shards(check):
     second.write_bytes(tar_bytes([("other.npy", npy(np.arange(3)))]))
     code, output, _ = check("all.wsset")
     assert code == 1 and "changed after manifest" in output
+
+
+def test_shards_on_a_server(check, tmp_path):
+    samples = image_samples(6)
+    samples[4]["jpg"] = CUT
+    write_samples(tmp_path / "served", samples, 2)
+    with http_server(tmp_path / "served") as server:
+        _, output, rows = check(urls := f"{server.url}/part-{{000..001}}.tar", "--workers", 2)
+        assert [(row["key"], row["bad_shard"]) for row in rows] == [("0004", f"{server.url}/part-001.tar")]
+        assert sorted([*real_keys(left_by_the_recipe(output, urls)), "0004"]) == all_keys(6)
 
 
 def test_real_sound_and_video_pass_whole_and_fail_with_a_hole(check):

@@ -200,7 +200,11 @@ class Spawned(Model):
 
 
 def spawned(folder, out):
-    trainer = two_ranks(strategy="ddp_spawn", max_epochs=1, default_root_dir=out)
+    """A fork server's ranks get all by pickle, as spawned ones do, and share one import of Lightning."""
+    multiprocessing.set_forkserver_preload(["tests.scripts.with_lightning", "wds_stages.api", "torch._dynamo"])
+    trainer = two_ranks(
+        strategy=lightning.pytorch.strategies.DDPStrategy(start_method="forkserver"), max_epochs=1, default_root_dir=out
+    )
     trainer.fit(Spawned(), datamodule=module(folder))
 
 

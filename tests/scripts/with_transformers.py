@@ -115,7 +115,8 @@ class StopAt(TrainerCallback):
 
 
 def weights(model):
-    return torch.cat([each.detach().flatten() for each in model.parameters()]).tolist()
+    whole = (each.full_tensor() if hasattr(each, "full_tensor") else each for each in model.parameters())
+    return torch.cat([each.detach().flatten() for each in whole]).tolist()
 
 
 def trained(trainer, **options):
@@ -173,6 +174,17 @@ def tensor_parallel(folder, out):
     return trained(trainer) | {"keys": trainer.predict(data_for("llama", folder)).keys}
 
 
+def sharded(folder, out):
+    from transformers.distributed import DistributedConfig
+
+    model_of("llama").save_pretrained(out)
+    torch.distributed.barrier()
+    model = transformers.LlamaForCausalLM.from_pretrained(out, distributed_config=DistributedConfig(fsdp_size=2))
+    return trained(
+        Trainer(model, arguments(out, gradient_accumulation_steps=2), train_dataset=data_for("llama", folder))
+    )
+
+
 def tokenizer():
     from tokenizers import Tokenizer, models
 
@@ -223,4 +235,4 @@ def stock_trainer(folder, out):
 
 
 if __name__ == "__main__":
-    run_jobs([gradients, resumed, evaluated, stages, with_trl, stock_trainer, tensor_parallel])
+    run_jobs([gradients, resumed, evaluated, stages, with_trl, stock_trainer, tensor_parallel, sharded])

@@ -92,6 +92,10 @@ def test_each_stage_trains_evaluates_and_predicts_as_one_process_with_one_sample
         assert sorted(np.hstack(rank["keys"]).tolist()) == all_keys(COUNT)
 
 
+def test_fsdp(jobs):
+    assert_plain_training("llama", jobs["sharded"])
+
+
 def test_a_model_that_cannot_part_a_pack_is_warned_of(folder, tmp_path):
     model = transformers.BloomForCausalLM(transformers.BloomConfig(**script.SMALL))
     data = ws.IndexedShards(folder).decode().compose(script.packed())

@@ -46,8 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
     total = sum(entry.samples for entry in entries)
     with tqdm(total=total, desc="checking", unit="sample", delay=1) as progress:
         for checked in check_samples(entries, _stated(arguments.size), workers):
-            for each in checked.bad:
-                progress.write(_printable(f"sample {sample_name(each.key, each.shard)} {each.problem}"))
+            if lines := [f"sample {sample_name(each.key, each.shard)} {each.problem}" for each in checked.bad]:
+                progress.write("\n".join(map(_printable, lines)))
             bad += checked.bad
             faults += [checked.error] if checked.error else []
             progress.update(checked.samples)
