@@ -76,14 +76,7 @@ class Progress(ABC):
         stats: dict[str, Any] = self.counts.stats()
         if parts := self.parts():
             given: Mapping[str, int] = self.counts.parts or {}
-            stats["parts"] = {
-                name: {
-                    **asked,
-                    "emitted": given.get(name, 0),
-                    "emitted_share": given.get(name, 0) / max(1, sum(given.values())),
-                }
-                for name, asked in parts.items()
-            }
+            stats["parts"] = {name: {**asked, "emitted": given.get(name, 0)} for name, asked in parts.items()}
         if seconds:
             stats["seconds"] = {
                 "reading": self.counts.reading,
