@@ -1,4 +1,9 @@
-"""A planned epoch from a real S3 server and an HTTP server on loopback: 16 shards of 1,000 images of 100 KB."""
+"""A planned epoch from a real S3 server and an HTTP server on loopback: 16 shards of 1,000 images of 100 KB.
+
+Bytes and requests are counted at the server, over all ranks of an epoch, with the indexes. The rate is one rank's,
+with one worker that decodes to 256², in wall time from building the dataset to its last batch, so it needs an idle
+machine. The server shares that machine's cores. The temporary folder needs about 5 GB.
+"""
 
 import asyncio
 import contextlib
@@ -89,12 +94,14 @@ def over_s3(folder, meters):
         for path in folder.iterdir():
             s3_client(endpoint).put(str(path), f"data/{path.name}")
         os.sync()
-        os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL=f"http://127.0.0.1:{listener.getsockname()[1]}")
+        relayed = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        os.environ.update(CREDENTIALS, AWS_ENDPOINT_URL=relayed, AWS_ENDPOINT_URL_S3=relayed)
         with process(relay, listener, int(endpoint.rpartition(":")[2]), *meters):
             yield "s3://data"
 
 
 def run(data, scratch):
+    os.environ["no_proxy"] = "127.0.0.1"
     # Real photos, so that buckets and decoding are real, filled out to 100 KB after their end.
     photos = [photo.ljust(100_000, b"\0") for photo in inputs.photos(data) if len(photo) <= 100_000]
     drawn = random.Random(0).choices(photos, k=SHARDS * PER_SHARD)

@@ -22,10 +22,11 @@ from tests.helpers import (
     tar_bytes,
     write_samples,
 )
-from tests.servers import http_server, served
+from tests.servers import CREDENTIALS, http_server, served
 from wds_stages.execution.planned import fetches
 from wds_stages.plans.position import Position
 from wds_stages.storage.remote import file as remote_file
+from wds_stages.storage.remote import transport
 from wds_stages.storage.shard import Shard
 
 
@@ -181,6 +182,16 @@ def test_a_full_temporary_folder_is_named_and_is_no_bad_sample(padded, server):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     assert (len(list(samples)), errors) == (2000, [])
+
+
+def test_an_object_stores_retry_after_is_waited_for(tmp_path, server, monkeypatch):
+    (tmp_path / "bucket").mkdir()
+    (tmp_path / "bucket/a").write_bytes(b"0123456789")
+    os.environ.update(CREDENTIALS)
+    options, waited = {"endpoint_url": server.url, "config_kwargs": {"retries": {"total_max_attempts": 1}}}, []
+    monkeypatch.setattr(transport.time, "sleep", waited.append)
+    server.answer = lambda request: 8 not in waited and (429, {"Retry-After": 8})
+    assert remote_file.RemoteFile("s3://bucket/a", options).read(2, 5) == b"234"
 
 
 @pytest.mark.xdist_group("s3")
