@@ -7,12 +7,14 @@ import datasets
 import grain
 import numpy as np
 import pyarrow as pa
-from trl import pack_dataset
 
 GRAIN_OPEN_ROWS = 128
 
 
 def trl_rows(lengths, capacity):
+    sys.modules["torchvision"] = None  # transformers would import it, and its usual build fails beside a CPU torch
+    from trl import pack_dataset
+
     tokens = pa.ListArray.from_arrays(
         np.append(0, np.cumsum(lengths)).astype(np.int32), np.ones(lengths.sum(), np.int8)
     )
