@@ -1,4 +1,9 @@
-"""Packing real lengths: rows, balance, row-mates and the cost of a plan, beside TRL's and Grain's packers."""
+"""Packing real lengths: rows, balance, row-mates and the cost of a plan, beside TRL's and Grain's packers.
+
+Longer samples are cut to the capacity, and the bound is the total length over the capacity. TRL is `pack_dataset`
+with "bfd", and Grain its first-fit packer with 128 open rows. Plans are for shards of 1,000 samples. A batch's cost
+is the sum of its samples' squared lengths. Row-mates kept are the share of pairs in a row that share one again.
+"""
 
 import json
 import math

@@ -1,4 +1,8 @@
-"""`.npy` tokens with Dolly's lengths to tensors, against the first release with length buckets (CPU time)."""
+"""`.npy` tokens with Dolly's lengths to tensors, against the first release with length buckets (CPU time).
+
+Lengths are cut to 2,048, and a batch holds 16,384 tokens. Nothing is decoded before the stage. Streams are read
+with `tar_samples`. A figure is the median of 3 epochs, which the two versions run in turns.
+"""
 
 import numpy as np
 

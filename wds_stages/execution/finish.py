@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -20,11 +22,12 @@ from ..core.nesting import are_flat, check_nesting
 from ..core.problem import NOT_THE_SAMPLE, MissingField, Problem, explain
 from ..core.seeds import generator
 from ..core.shape import Shape, describe_length
-from ..media.collated import Collated
+from ..media.collated import Collated, is_ours
 from ..media.fields import key_and_url
 from ..media.measure import Measure
 from ..media.packed import Rows
 from ..media.sequences import BadSampleError
+from ..rules.overlong import Piece
 from ..rules.rule import Rule
 from .cutting import transform_span
 from .run import Counts
@@ -42,7 +45,7 @@ class Item(NamedTuple):
     url: Any
     origin: tuple[int | str, ...]
     cut: tuple[float, int] | None = None  # where the rule cuts long samples: its whole length, and which piece this is
-    span: tuple[float, float] | None = None  # where that piece lies, once it is cut
+    span: Piece | None = None  # where that piece lies, once it has been cut
     stored: Any = None  # the sample as it was measured, once `sample` is something else
 
     def again(self, piece: int) -> Item:
@@ -90,6 +93,7 @@ class Finisher:
         measure = self.measure if self.rule.bounds_lengths else None
         self._collated = measure and Collated(measure, self.transform, self.collate)
         self._cutting, self._collate_works = self.rule.cutting, False
+        self._spans_unread = is_ours(self.collate)  # so a sample that is not cut need not be given its span
 
     def fail(self, item: Item, problem: str, cause: BaseException | None = None) -> None:
         """Tells the handler. Returns only if it says to go on."""
@@ -123,8 +127,13 @@ class Finisher:
 
     def prepared(self, items: list[Item | None], frame: Frame, *, report: bool = True) -> list[Item | None]:
         """The samples, cut and transformed, with None for each that failed or would overfill the batch."""
-        if self.transform or self._cutting or not are_flat(item.sample for item in items if item):
+        flat = not self.transform and are_flat([item.sample for item in items if item])
+        if not flat or (self._cutting and not self._spans_unread):
             items = [item and self._prepare(item, frame.shape_at(at), report) for at, item in enumerate(items)]
+        elif self._cutting:
+            for at, item in enumerate(items):
+                if item and item.cut and item.cut[0] > self._cutting.most:
+                    items[at] = self._prepare(item, frame.shape_at(at), report)
         for at, length in self._overfilling(items, frame):
             item, items[at] = items[at], None
             if item and report:
@@ -161,25 +170,53 @@ class Finisher:
     def _batch(self, items: Sequence[Item | None], real: int, frame: Frame) -> Any:
         places, marks, rows = _filled(items, real, frame)
         filled: list[Any] = [items[at] for at in places]
-        samples, keys, urls, _, _, spans, _ = zip(*filled)
-        batch = self.collate(list(samples) if rows is None else _in_rows(samples, marks, rows, frame.shape.length))
+        samples, keys, urls, _, cuts, spans, _ = zip(*filled)
+        notes = {name: [values[at] for at in places] for name, values in (frame.notes or {}).items()}
+        if cuts[0]:
+            notes["__span__"] = [span or Piece.of(cut[0]) for span, cut in zip(spans, cuts)]
+        notes.update(__key__=list(keys), __url__=list(urls))
+        batch = self._labelled(list(samples), marks, frame._replace(rows=rows, notes=notes))
+        if rows is None:
+            self._check_whole(batch, filled, frame)
+        return batch
+
+    def as_stored(self, samples: list[Any], wholes: Sequence[float] | None, frame: Frame) -> Any:
+        """A shortcut for planned samples that no step has touched: their batch, or NO_BATCH if any needs more work.
+
+        `wholes` are their lengths, where the rule cuts. A length that was read from the very bytes that are collated
+        needs no second look.
+        """
+        if self.transform or len(samples) != frame.total or not are_flat(samples):
+            return NO_BATCH
+        if self.measure and not (self.measure.reads_bytes(samples) and (not self._collated or self._collated.plain)):
+            return NO_BATCH
+        notes = dict(frame.notes or {})
+        if self._cutting and wholes:
+            if not self._spans_unread or max(wholes) > self._cutting.most:
+                return NO_BATCH
+            notes["__span__"] = list(map(Piece.of, wholes))
+        notes |= {name: list(map(itemgetter(name), samples)) for name in ("__key__", "__url__")}
+        try:
+            return self._labelled(samples, [True] * frame.total, frame._replace(notes=notes))
+        except BadSampleError:
+            return NO_BATCH
+
+    def _labelled(self, samples: list[Any], marks: list[bool], frame: Frame) -> Any:
+        """The frame's rows and notes are those of just these samples. `marks` says which are real."""
+        notes, rows, real = frame.notes or {}, frame.rows, sum(marks)
+        batch = self.collate(samples if rows is None else _in_rows(samples, marks, rows, frame.shape.length))
         self._collate_works = True
         self.failures.succeeded()
         self.counts.batches += 1
-        self.counts.emitted += sum(marks)
-        self.counts.repeated += len(marks) - sum(marks)
-        notes = {name: [values[at] for at in places] for name, values in (frame.notes or {}).items()}
-        if spans[0]:
-            notes["__span__"] = list(spans)
+        self.counts.emitted += real
+        self.counts.repeated += len(marks) - real
         if "__source__" in notes:
             self.counts.add(Counts(parts=Counter(itertools.compress(notes["__source__"], marks))))
         if not isinstance(batch, (dict, Mapping)):
             return batch
-        if rows is None:
-            self._check_whole(batch, filled, frame)
         batch = batch if isinstance(batch, (dict, MutableMapping)) else dict(batch)
-        batch.update(notes, __key__=list(keys), __url__=list(urls))
-        batch.update(frame.labels, __real__=torch.from_numpy(np.array(marks)), __shape__=frame.shape)
+        batch.update(notes, **frame.labels)
+        batch.update(__real__=torch.from_numpy(np.frombuffer(bytearray(marks), bool)), __shape__=frame.shape)
         if rows is not None:
             batch["__row__"] = torch.from_numpy(np.array(rows))
         return batch
@@ -268,8 +305,11 @@ def _filled(items: Sequence[Item | None], real: int, frame: Frame) -> tuple[list
     return places, [slot < real and own[slot] is not None for slot in slots], rows
 
 
-def _in_rows(samples: Sequence[Any], marks: Sequence[bool], rows: Sequence[int], capacity: float) -> Rows:
-    result = Rows(([] for _ in range(rows[-1] + 1)), capacity)
-    for sample, mark, row in zip(samples, marks, rows):
-        result[row].append(sample if mark or not isinstance(sample, Mapping) else {**sample, "__real__": False})
-    return result
+def _in_rows(samples: list[Any], marks: Sequence[bool], rows: Sequence[int], capacity: float) -> Rows:
+    if not all(marks):
+        marked = zip(samples, marks)
+        samples = [
+            each if real or not isinstance(each, Mapping) else {**each, "__real__": False} for each, real in marked
+        ]
+    edges = [bisect.bisect_left(rows, row) for row in range(rows[-1] + 2)]
+    return Rows((samples[start:stop] for start, stop in itertools.pairwise(edges)), capacity)

@@ -29,9 +29,13 @@ class Reads(NamedTuple):
         return self.exactly or longest + -longest % self.multiple
 
 
+def is_ours(collate: Any) -> bool:
+    return isinstance(getattr(collate, "reads", None), Reads)
+
+
 def reads_of(collate: Any) -> Reads:
-    reads = getattr(collate, "reads", None)
-    return reads if isinstance(reads, Reads) else Reads()
+    reads: Reads = collate.reads if is_ours(collate) else Reads()
+    return reads
 
 
 class Collated:
@@ -39,6 +43,8 @@ class Collated:
 
     def __init__(self, measure: Measure, transform: Any, collate: Any) -> None:
         self._measure, self._reads, self._audio = measure, reads_of(collate), getattr(transform, "key", "audio")
+        # Whether the collate is known to make no sample longer than the longest.
+        self.plain = is_ours(collate) and self._reads.multiple == 1 and not self._reads.exactly
 
     def at_most(self, samples: Sequence[Any], seconds: bool) -> list[float]:
         """A quick bound on `exactly`: each sample's longest array."""

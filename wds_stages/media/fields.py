@@ -37,7 +37,7 @@ def with_fields(sample: Any, replaced: Any, new: Mapping[Any, Any]) -> Any:
 
 def key_and_url(sample: Any) -> tuple[Any, Any]:
     """Each is None where the sample does not say."""
-    return (sample.get("__key__"), sample.get("__url__")) if isinstance(sample, Mapping) else (None, None)
+    return (sample.get("__key__"), sample.get("__url__")) if isinstance(sample, (dict, Mapping)) else (None, None)
 
 
 def named_field(fields: Mapping[Any, Any], spec: FieldSpec) -> Any:

@@ -8,7 +8,7 @@ import json
 import math
 import numbers
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, get_args
 
@@ -180,6 +180,11 @@ class Measure:
         paths = self._paths(fields)
         size = self._checked(self._from_media(fields) if paths is None else self._at_paths(fields, paths))
         return size._replace(length=math.ceil(size.length / self.stride)) if self.stride else size
+
+    def reads_bytes(self, samples: Iterable[dict[Any, Any]]) -> bool:
+        """Whether the sizes of these stored samples are those of their own files, as opposed to being stated."""
+        spec = self.spec
+        return spec is None or (isinstance(spec, str) and {type(sample.get(spec)) for sample in samples} == {bytes})
 
     @property
     def verifies(self) -> bool:

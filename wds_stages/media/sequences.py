@@ -18,6 +18,7 @@ from .fields import FieldSpec, fields_of, key_and_url
 # A field's name, and the names inside it that lead to a value.
 Path: TypeAlias = tuple[FieldSpec, ...]
 Sequential: TypeAlias = Array | torch.Tensor
+_NAMING = ("__key__", "__url__")
 
 
 class BadSampleError(SampleError):
@@ -68,8 +69,12 @@ def sequence(sample: Any, key: FieldSpec, argument: str) -> Sequential:
 
 def collate_rest(samples: Sequence[Any], keys: Sequence[FieldSpec]) -> dict[Any, Any]:
     """The other fields, collated. A field named as one of `keys` is None, and keeps its place."""
-    if set(map(type, samples)) == {dict} and (own := _own_fields(samples, keys)):
-        batch: dict[Any, Any] = dict_collate(samples, keep=own)
+    if set(map(type, samples)) == {dict} and (own := _own_fields(samples, names := set().union(*samples), keys)):
+        batch: dict[Any, Any]
+        if names - own.keys() == set(_NAMING) and type(samples[0].get("__key__")) is str:
+            batch = {name: [sample.get(name) for sample in samples] for name in _NAMING} | own
+        else:
+            batch = dict_collate(samples, keep=own)
         return {name: None if name in own else value for name, value in batch.items() if own.get(name, name) == name}
     rest = [dict(fields_of(sample)) for sample in samples]
     for key in keys:
@@ -86,9 +91,9 @@ def collate_rest(samples: Sequence[Any], keys: Sequence[FieldSpec]) -> dict[Any,
     return dict(dict_collate(rest))
 
 
-def _own_fields(samples: Sequence[dict[Any, Any]], keys: Sequence[FieldSpec]) -> dict[Any, FieldSpec] | None:
+def _own_fields(samples: Sequence[Any], names: set[Any], keys: Sequence[FieldSpec]) -> dict[Any, FieldSpec] | None:
     """The key that each field stands for, where that is the same in all samples, so that none need be copied."""
-    names, own = set().union(*samples), {}
+    own = {}
     for key in keys:
         if len(found := names & {key, f"{key}.npy"}) != 1 or samples[0].get(name := found.pop()) is None:
             return None

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from operator import itemgetter
+from itertools import repeat
+from operator import contains, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,13 +44,14 @@ def stored_vectors(samples: Sequence[Any], key: FieldSpec) -> Vectors | None:
     """
     if set(map(type, samples)) != {dict}:
         return None
-    field = key if any(key in sample for sample in samples) else f"{key}.npy"
+    field = key if any(map(contains, samples, repeat(key))) else f"{key}.npy"
     files = [sample.get(field) for sample in samples]
     if set(map(type, files)) != {bytes} or not (opening := _OPENING.match(files[0])):
         return None
     start, dtype = 10 + int.from_bytes(opening[1], "little"), np.dtype(opening[2].decode())
-    counts, rest = np.divmod(np.fromiter(map(len, files), np.int64, len(files)) - start, dtype.itemsize)
-    lengths, header = counts.tolist(), opening[0].replace(b"%", b"%%") + b"%d,)"
-    if rest.any() or counts.min() < 0 or not all(map(bytes.startswith, files, map(header.__mod__, lengths))):
+    sizes, width = list(map(len, files)), dtype.itemsize
+    lengths, header = [(size - start) // width for size in sizes], opening[0].replace(b"%", b"%%") + b"%d,)"
+    whole = min(lengths) >= 0 and sum(sizes) == start * len(files) + width * sum(lengths)
+    if not (whole and all(map(bytes.startswith, files, map(header.__mod__, lengths)))):
         return None
     return Vectors(field, files, lengths, dtype, start)

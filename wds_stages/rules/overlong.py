@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -24,6 +25,12 @@ class Piece(NamedTuple):
 
     start: float
     stop: float
+
+    @staticmethod
+    @functools.lru_cache(1 << 14, typed=True)
+    def of(whole: float) -> Piece:
+        """All of a sample."""
+        return Piece(type(whole)(0), whole)
 
 
 @dataclass(frozen=True)

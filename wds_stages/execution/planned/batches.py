@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -23,13 +22,6 @@ from .share_reader import ShareReader
 _STAND_INS = 256
 # The marks that tell one use of a sample from another, each of which has a generator of its own.
 _USES = ("copy", "piece")
-
-Named = TypeVar("Named", Item, Shape)
-
-
-def _tuples(kind: type[Named], *columns: Iterable[Any]) -> Iterator[Named]:
-    """`map(kind, *columns)`, given every field. A named tuple's own constructor is Python, and far slower."""
-    return map(tuple.__new__, itertools.repeat(kind), zip(*columns))
 
 
 class PlannedBatches:
@@ -51,18 +43,24 @@ class PlannedBatches:
         front = slice(start, start + max(1, count))
         samples, shards, positions = reader.read(row, np.arange(front.start, front.stop))
         self._finisher.counts.reading += time.perf_counter() - began
+        numbers, labels = share.indices[front], self._rule.labels(step, share.lr_scales[row])
+        self._source.complete(numbers, samples)
+        rows = share.marks["row"][share.rows(row)].tolist() if "row" in share.marks else None
+        frame = Frame(shape, len(real), labels, rows, notes=self._source.notes(numbers))
+        if count and not (self._own_pipes or self._before):
+            wholes = share.marks["whole"][front].tolist() if "whole" in share.marks else None
+            if (batch := self._finisher.as_stored(samples, wholes, frame)) is not NO_BATCH:
+                return batch
         marks = {name: values[front].tolist() for name, values in share.marks.items()}
         origins = self._origins(share.shuffles[front].tolist(), shards, positions)
         for name in _USES:
             if name in marks:
                 origins = [(name, use, *origin) for origin, use in zip(origins, marks[name])]
-        labels = self._rule.labels(step, share.lr_scales[row])
-        frame = Frame(shape, len(real), labels, notes=self._source.notes(share.indices[front]))
-        if "row" in marks:
-            shapes = list(_tuples(Shape, *(marks.get(axis) or [1] * len(samples) for axis in Shape._fields)))
-            frame = frame._replace(rows=share.marks["row"][share.rows(row)].tolist(), shapes=shapes)
+        if rows is not None:
+            columns = (marks.get(axis) or itertools.repeat(1, len(samples)) for axis in Shape._fields)
+            frame = frame._replace(shapes=list(map(Shape, *columns)))
         cuts = zip(marks["whole"], marks.get("piece") or itertools.repeat(0)) if "whole" in marks else None
-        items = self._items(share.indices[front], samples, origins, cuts, frame, report=count > 0)
+        items = self._items(numbers, samples, origins, cuts, frame, report=count > 0)
         batch = self._finisher.batch(items, count, frame)
         return self._stand_in(reader, row, frame) if batch is NO_BATCH else batch
 
@@ -84,19 +82,12 @@ class PlannedBatches:
         report: bool,
     ) -> list[Item | None]:
         """The samples as they go to the collate, with None for each that failed."""
-        self._source.complete(numbers, samples)
-        nothing = itertools.repeat(None)
-        items: list[Item | None]
-        if set(map(type, samples)) == {dict}:
-            names = (map(itemgetter(name), samples) for name in ("__key__", "__url__"))
-            items = [*_tuples(Item, samples, *names, origins, cuts or nothing, nothing, nothing)]
-        else:
-            items = [
-                self._lost(sample, report)
-                if isinstance(sample, Exception)
-                else Item(sample, sample["__key__"], sample["__url__"], origin, cut)
-                for sample, origin, cut in zip(samples, origins, cuts or nothing)
-            ]
+        items = [
+            self._lost(sample, report)
+            if isinstance(sample, Exception)
+            else Item(sample, sample["__key__"], sample["__url__"], origin, cut)
+            for sample, origin, cut in zip(samples, origins, cuts or [None] * len(samples))
+        ]
         items = self._finisher.verified(items, frame, report=report)
         if self._own_pipes or self._before:
             items = [item and self._piped(number, item, report) for number, item in zip(numbers.tolist(), items)]

@@ -51,7 +51,7 @@ class StreamedPass:
 
     def __init__(self, rule: Rule, most_bytes: int, finisher: Finisher, run: Run, told: bool) -> None:
         self._rule, self._finisher, self._run, self._made = rule, replace(finisher, missing_hint=HINT), run, False
-        worker, workers = worker_place()
+        self._cutting, (worker, workers) = rule.cutting, worker_place()
         rng = generator("stream", finisher.seed, run.epoch, run.passes, worker)
         place = StreamPlace(rng, most_bytes, run.first_step + worker, workers, told)
         self._grouping = run.carried.pop(id(rule), None) or rule.grouping(place)
@@ -60,7 +60,7 @@ class StreamedPass:
         finisher, grouping, run, arrived = self._finisher, self._grouping, self._run, self._run.arrived
         # Measuring keeps its own record of failures, so that its successes do not hide a transform that always fails.
         measurer, measure = replace(finisher, failures=Failures(finisher.failures.handler)), finisher.measure
-        add = self._add_pieces if self._rule.cutting else grouping.add
+        add = self._add_pieces if self._cutting else grouping.add
         with contextlib.suppress(HandlerStop):
             for item in _items(samples, run):
                 try:
@@ -86,11 +86,13 @@ class StreamedPass:
         _log.info("a pass ended in worker %d: %s", worker_place()[0], finisher.counts.stats())
 
     def _add_pieces(self, item: Item, size: Shape, weight: int) -> None:
-        assert self._rule.cutting is not None
-        lengths = self._rule.cutting.lengths(size.length)
+        assert self._cutting is not None
+        height, width, whole = size
+        lengths = self._cutting.lengths(whole)
         for piece, length in enumerate(lengths):
-            use = (item.again(piece) if piece else item)._replace(cut=(size.length, piece))
-            self._grouping.add(use, size._replace(length=length), weight // len(lengths))
+            sample, key, url, origin, *_ = item.again(piece) if piece else item
+            use = Item(sample, key, url, origin, (whole, piece))
+            self._grouping.add(use, size if length == whole else Shape(height, width, length), weight // len(lengths))
 
     def _emit(self, ready: Ready) -> Iterator[Any]:
         finisher, count, self._made = self._finisher, len(ready.items), True
