@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -98,8 +99,8 @@ def _scaled(array: Array, method: str, output: tuple[int, int], down: float, acr
     # The uint8 vector path repacks any layout but channels last, which it tells from the strides, the first too.
     array = array.reshape(1, *array.shape).transpose(0, 3, 1, 2)
     picture = torch.from_numpy(array) if array.flags.writeable else shared_tensor(array)
-    scaled: Array = _KERNELS[method](picture, output, False, down, across).numpy()
-    return scaled[0].transpose(1, 2, 0)
+    scaled: Array = _KERNELS[method](picture, output, False, down, across).numpy()[0].transpose(1, 2, 0)
+    return scaled
 
 
 def scale_rows(plane: Array, scale: float, rows: int) -> Array:
@@ -139,6 +140,7 @@ class _Cut(NamedTuple):
     kept: slice
 
     @classmethod
+    @functools.lru_cache(maxsize=1024)  # all the frames of a clip are cut alike
     def of(cls, window: Window, pixels: int, extent: float) -> _Cut:
         scale = window.scaled / extent
         reach = 2 * max(1, 1 / scale)
