@@ -5,9 +5,10 @@ import io
 import numpy as np
 import pytest
 import torch
+import webdataset as wds
 
 import wds_stages as ws
-from tests.helpers import npy
+from tests.helpers import npy, streamed, write_samples
 from wds_stages.media.packed import Rows
 from wds_stages.media.vectors import stored_vectors
 
@@ -37,3 +38,15 @@ def test_any_odd_file_is_left_to_the_reader_of_single_ones():
     np.lib.format.write_array(second := io.BytesIO(), np.ones(12, np.int32), (2, 0))
     for odd in (good[:-4], good[:-1], good + b"1234", good[:20], npy(np.ones((12, 1), np.int32)), second.getvalue()):
         assert stored_vectors([{"a": good}, {"a": odd}], "a") is stored_vectors([{"a": odd}], "a") is None
+
+
+@pytest.mark.parametrize("handlers", [(), ("pil",), (wds.handle_extension("own.npy", len),)], ids=len)
+def test_a_plans_decode_gives_what_webdatasets_gives(tmp_path, handlers):
+    grid = np.arange(6).reshape(2, 3)
+    arrays = [grid.T, grid.astype(">f4"), np.float16(2), np.array(["ab"]), np.ones(2, "i1,f4"), np.ones((0, 2), bool)]
+    urls = write_samples(tmp_path, [{"npy": npy(array), "own.npy": npy(array)} for array in arrays])
+    ours, theirs = ws.IndexedShards(urls, shuffle=False).decode(*handlers), streamed(urls).decode(*handlers)
+    for one, other in zip(ours, theirs, strict=True):
+        for name in ("npy", "own.npy"):
+            np.testing.assert_array_equal(one[name], other[name], strict=True)
+        assert one["npy"].flags.writeable and one["npy"].flags.f_contiguous == other["npy"].flags.f_contiguous

@@ -84,6 +84,11 @@ def test_a_window_is_fresh_in_each_epoch_and_reaches_both_ends(load):
 
 
 @pytest.mark.parametrize("make", [packed, padded])
+def test_evaluation_takes_the_start_in_place_of_a_window(load, make):
+    check_spans(spans_of(load(tokens(), make("window", remainder="drop").evaluation())), "truncate", LENGTHS, 10)
+
+
+@pytest.mark.parametrize("make", [packed, padded])
 def test_by_default_it_is_an_error_and_there_are_no_spans(load, make):
     batches = list(load(tokens(), make("error", handler=(errors := Collect()))))
     assert sorted(error.key for error in errors) == ["0002", "0003", "0004"]

@@ -216,6 +216,9 @@ class LengthRule(PooledRule):
             replace(self, overlong=overlong, padding=padding and Padding(*padding)), settings
         )
 
+    def evaluation(self) -> Rule:
+        return PooledRule.evaluation(replace(self, overlong=self.overlong and self.overlong.evaluation()))
+
     def cost_of(self, shape: Shape) -> float:
         return self.capacity.cost_of(self._costed(shape))
 

@@ -51,6 +51,10 @@ class Overlong:
         """For a state, in which the pieces of a sample must stay what they were."""
         return f", {self.choice} at {self.most:.17g}" if self.cuts else ""
 
+    def evaluation(self) -> Overlong:
+        """A fresh window in each epoch would make two evaluations differ."""
+        return replace(self, choice="truncate") if self.choice == "window" else self
+
     def problem(self, length: float) -> str:
         if self._too_many(length):
             return (

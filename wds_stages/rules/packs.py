@@ -202,6 +202,9 @@ class PackRule(Rule):
             remainder=settings["remainder"],
         )
 
+    def evaluation(self) -> Rule:
+        return Rule.evaluation(replace(self, overlong=self.overlong.evaluation()))
+
     def cost_of(self, shape: Shape) -> float:
         return checked_cost(self.cost, shape)
 

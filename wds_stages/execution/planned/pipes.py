@@ -7,6 +7,8 @@ from typing import Any
 
 from webdataset import autodecode, filters
 
+from ...media.arrays.npy import is_npy, npy_view
+
 _BEFORE_STAGE = ("decode", "map", "map_dict", "rename", "to_tuple")
 _KEEP_COUNT = [getattr(filters, name).f for name in (*_BEFORE_STAGE, "map_tuple")]
 
@@ -29,6 +31,16 @@ class _StoredFields(autodecode.Decoder):  # type: ignore[misc]
         decoded: dict[str, Any] = super().decode(stored)
         return decoded if len(stored) == len(sample) else sample | decoded
 
+    def quickened(self) -> _StoredFields:
+        """With our reader of `.npy` files just ahead of webdataset's, which evaluates each header as Python."""
+        stock = autodecode.basichandlers
+        self.handlers: list[Any] = [f for each in self.handlers for f in ([_npy, each] if each is stock else [each])]
+        return self
+
+
+def _npy(name: str, data: bytes) -> Any:
+    return npy_view(data).copy("K") if name.endswith(".npy") and is_npy(data) else None
+
 
 def for_stored_fields(step: Any) -> Any:
     """`.decode(...)` or `wds.decode(...)` in a form that passes over joined columns; any other step as it is."""
@@ -36,11 +48,13 @@ def for_stored_fields(step: Any) -> Any:
     if kind is filters.decode.f:
         options = {name: value for name, value in step.kw.items() if name != "handler"}
         handlers = [autodecode.imagehandler(each) if isinstance(each, str) else each for each in step.args]
-        return filters.map(_StoredFields(handlers, **options), step.kw.get("handler", filters.reraise_exception))
+        return filters.map(
+            _StoredFields(handlers, **options).quickened(), step.kw.get("handler", filters.reraise_exception)
+        )
     if kind is filters.map.f and step.args and type(step.args[0]) is autodecode.Decoder:
         decoder: Any = object.__new__(_StoredFields)
         decoder.__dict__ = dict(vars(step.args[0]))
-        return filters.map(decoder, *step.args[1:], **step.kw)
+        return filters.map(decoder.quickened(), *step.args[1:], **step.kw)
     return step
 
 
