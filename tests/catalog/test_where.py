@@ -1,3 +1,4 @@
+import itertools
 import json
 import pickle
 import shutil
@@ -267,8 +268,19 @@ def test_a_mix_of_groups_reads_the_field_once_for_them_all(urls, block_size, mon
     assert Counter(int(key) % 3 for key in real_keys(batches)) == {0: 10, 1: 10, 2: 10} or block_size
     assert all(int(key) % 3 == part for b in batches for key, part in zip(b["__key__"], b["__source__"]))
     assert set(real_keys(batches)) == {f"{n:04d}" for n in chosen(lambda n: n % 3 == 0 or n < 9)}
-    # Once for each block under the stage's sizes, however many groups ask, and however often.
-    assert len(divided) == (1 if block_size is None else 4)
+    # Each block once for the parts' sizes and once for the plans, however many groups ask, and however often.
+    assert len(divided) == (1 if block_size is None else 2 * 4)
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 8), (8, None), (16, 5)])
+def test_a_mix_of_groups_resumes_under_another_block_size(urls, before, after):
+    first, second = (
+        ws.WebLoader(ws.mix(ws.IndexedShards(urls, block_size=size).group_by("cls")).compose(ws.batched(4)))
+        for size in (before, after)
+    )
+    seen = real_keys(itertools.islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert sorted(seen + real_keys(second)) == all_keys(COUNT)
 
 
 def test_groups_share_their_open_shards(urls, monkeypatch):

@@ -181,7 +181,9 @@ class Group(Wrapper):
         """The source's blocks that make up this one, none of which is larger than a block should be."""
         many = -(-self._grouping.blocks // cut.of)
         numbers = range(cut.number * many, (cut.number + cut.span) * many)
-        return [Cut(number, cut.of * many, cut.shuffled or cut.of * many == 1) for number in numbers]
+        # A lone block is in storage order, which a state relies on whatever `block_size` is now.
+        shuffled = cut.shuffled if cut.of > 1 else many == 1
+        return [Cut(number, cut.of * many, shuffled) for number in numbers]
 
 
 def groups(source: Source, field: str, block_size: int) -> dict[Any, Source]:
