@@ -50,6 +50,7 @@ class BlockCourse:
                 earlier = rule.plan(population, leg.world_size, epoch, (first or 0) + done, refuse)
             checked(leg, earlier.checksum(), leg.steps < len(earlier))
             population, done = population.without(earlier.seen(leg.steps)), done + leg.steps
+            del earlier  # or two plans would be in memory at once
         counts = self.blocks.steps(self.world_size) if len(order) > 1 else [0]
         share, planned, dropped, start = None, 0, 0, legs[-1].steps
         try:

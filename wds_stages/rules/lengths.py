@@ -34,6 +34,7 @@ _BAND_WIDTH = 0.01
 _OUTLIER_GAP = 0.25
 # In blocks, lengths this close are planned as one, so that a block's tally is small.
 _GRAIN = 1 / 1024
+_SLICE = 1 << 16
 _SIZES_KEPT = 1 << 14
 
 
@@ -123,16 +124,18 @@ class LengthRule(PooledRule):
         if population.recipe.blocks == 1 or population.sizes is None or self._has_sides(population.sizes):
             return population
         heights, widths, lengths = population.sizes.columns()
-        rows = population.rows(np.arange(len(population)))
-        labels = self._labels(population.member_sizes())
-        rows, labels = rows[labels >= 0], labels[labels >= 0]
+        rows = np.arange(population.count) if population.members is None else population.members
+        rows = rows[self._fits(population.member_sizes())]
         if not rows.size:
             return population
-        grain = (np.log(lengths[rows] / lengths[rows].min()) / _GRAIN).astype(np.int64) + labels
-        longest = np.zeros(grain.max() + 1, lengths.dtype)
-        np.maximum.at(longest, grain, lengths[rows])
-        lengths = lengths.copy()
-        lengths[rows] = longest[grain]
+        # A slice at a time, since whole arrays between these steps would be the peak of a rank's memory.
+        slices, shortest = np.array_split(rows, -(-len(rows) // _SLICE)), lengths[rows].min()
+        grains = [self._grains(lengths[each], shortest) for each in slices]
+        longest, lengths = np.zeros(max(map(np.max, grains)) + 1, lengths.dtype), lengths.copy()
+        for each, grain in zip(slices, grains):
+            np.maximum.at(longest, grain, lengths[each])
+        for each, grain in zip(slices, grains):
+            lengths[each] = longest[grain]
         return replace(population, sizes=Sizes(heights, widths, lengths), real_sizes=population.true_sizes)
 
     def strata(self, sizes: Sizes) -> Array:
@@ -259,6 +262,12 @@ class LengthRule(PooledRule):
 
     def _has_sides(self, sizes: Sizes) -> bool:
         return self.sided and any((side != 1).any() for side in sizes.columns()[:2])
+
+    def _grains(self, lengths: Array, shortest: float) -> Array:
+        """A number that lengths share if they are within a grain of each other, in one bucket."""
+        buckets = np.searchsorted(self.buckets.boundaries or [], lengths)
+        grains: Array = (np.log(lengths / shortest) / _GRAIN).astype(np.int32) + buckets.astype(np.int32)
+        return grains
 
     def _labels(self, sizes: Sizes) -> Array:
         """Each size's bucket, or -1 if it fits no batch."""
