@@ -41,8 +41,17 @@ def by_function(urls, index_dir):
     return choose
 
 
+def unfiltered(urls):
+    len(ws.IndexedShards(urls))
+    forget_counts(urls)
+
+
 def by_sql(urls):
     len(ws.IndexedShards(urls).where(SQL))
+    forget_counts(urls)
+
+
+def forget_counts(urls):
     for kept in (f"{urls}.counts", Path(os.environ["WDS_STAGES_CACHE"], "counts")):
         shutil.rmtree(kept, ignore_errors=True)
 
@@ -55,9 +64,10 @@ def filters(real, scratch):
     samples = SHARDS * PER_SHARD
     show("a Python filter, first release: microseconds a sample", 1e6 * released / samples)
     show("a Python filter: speed over the first release's", released / now, ".1f")
-    listed, whole = race(partial(by_sql, folder / str(SHARDS)), partial(by_sql, manifest), rounds=3)
-    show("SQL, 1,000 indexes: speed over that filter's", released / listed, ".1f", least=20, note=f"{listed:.2f} s")
-    show("SQL, a manifest: speed over that filter's", released / whole, ".1f", least=20, note=f"{whole:.2f} s")
+    for name, urls in (("a manifest", manifest), ("1,000 indexes", folder / str(SHARDS))):
+        whole, bare = race(partial(by_sql, urls), partial(unfiltered, urls), rounds=3)
+        note = f"{whole:.2f} s, of which {bare:.2f} s with no filter"
+        show(f"SQL, {name}: speed over that filter's", released / whole, ".1f", least=20, note=note)
 
 
 def read_joined(real, table):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..core.nesting import deeper_than
 from ..core.problem import Problem
+from ..core.shape import Array
 from ..media.kinds import BY_ENDING, extension
 from ..media.paths import json_value
 from .index import ShardIndex
@@ -61,8 +63,27 @@ class JsonField:
                 problems[str(row)] = problem.text
         index.meta["columns"][self.column] = {"problems": problems}
         index.arrays[self.column] = np.frombuffer(json.dumps(values).encode(), np.uint8)
+        if (numbers := _as_numbers(values)) is not None:
+            index.arrays[self._numbers] = numbers
 
     def read(self, index: ShardIndex) -> JsonValues:
         found = index.meta["columns"][self.column].get("problems", {})
         problems = Problems(np.array([*map(int, found)], np.int64), np.arange(len(found)), [*found.values()])
-        return JsonValues(index.arrays[self.column].tobytes(), len(index), problems=problems)
+        numbers = index.arrays.get(self._numbers)
+        numbers = numbers.copy() if numbers is not None and numbers.shape == (len(index),) else None
+        return JsonValues(index.arrays[self.column].tobytes(), len(index), numbers, problems=problems)
+
+    @property
+    def _numbers(self) -> str:
+        return f"numbers of {self.column}"
+
+
+def _as_numbers(values: list[Any]) -> Array | None:
+    """Whole numbers, or floats with NaN for None. Parsing them from the text would be most of a filter's time."""
+    kinds = set(map(type, values))
+    with contextlib.suppress(OverflowError):
+        if kinds == {int}:
+            return np.array(values, np.int64)
+        if float in kinds and kinds <= {float, int, type(None)}:
+            return np.array(values, np.float64)
+    return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,9 +16,10 @@ from ..core.shape import Array
 from ..media.measure import Measure
 from ..storage.shard import Shard
 from ..storage.urls import local_path
-from .columns import Column, join_column, plainest, standing_for
+from .columns import Column, has_column, join_column, plainest, read_column, standing_for
 from .index_store import IndexStore
 from .indexing import Entry, Indexed, index_shards
+from .open_shard import load_index
 from .shard_list import ShardList
 from .tallies import CountsHome
 
@@ -99,16 +101,26 @@ class ListedShards(ShardList):
         columns = standing_for(columns, sorted({field for entry in entries for field in entry.fields}))
         first, self._first = self._first, None
         if first and first[0] == columns:
-            found = [first[1][number] for number in numbers]
+            found = {number: first[1][number].columns for number in numbers.tolist()}
         else:
-            found = index_shards([entry.url for entry in entries], self.store, columns)
-            for number, entry, indexed in zip(numbers, entries, found):
+            found = {number: _kept(entry, columns) for number, entry in zip(numbers.tolist(), entries)}
+            lacking = [number for number, own in found.items() if len(own) < len(columns)]
+            for number, indexed in zip(lacking, index_shards([self.url(n) for n in lacking], self.store, columns)):
                 if indexed.entry is None:
                     raise indexed.errors[0]
-                if indexed.entry.stamp != entry.stamp:
-                    raise Shard(entry.url, {}).changed()
-                self.entries[number] = indexed.entry
-        return [join_column(parts) for parts in zip(*(indexed.columns for indexed in found))]
+                if indexed.entry.stamp != self.entries[number].stamp:
+                    raise Shard(indexed.entry.url, {}).changed()
+                self.entries[number], found[number] = indexed.entry, indexed.columns
+        return [join_column(parts) for parts in zip(*found.values())]
+
+
+def _kept(entry: Entry, columns: Sequence[Column]) -> list[Any]:
+    """The columns, if the index that was checked at the start has them all. That costs a remote shard no request."""
+    with contextlib.suppress(ShardError):
+        index = load_index(entry)
+        if all(has_column(index, column) for column in columns):
+            return [read_column(index, column) for column in columns]
+    return []
 
 
 def _suggest_manifest(entries: Sequence[Entry], seconds: float, speaks: Callable[[], bool]) -> None:

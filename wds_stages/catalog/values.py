@@ -117,6 +117,7 @@ class JsonValues(Values):
 
     document: bytes
     rows: int
+    numbers: Array | None = None  # the same values, where the index has them as an array too
 
     def __len__(self) -> int:
         return self.rows
@@ -125,12 +126,7 @@ class JsonValues(Values):
         return list(json.loads(self.document))
 
     def arrow(self) -> Any:
-        pa, inner = pyarrow(), self.document[1:-1]
-        if b"." in inner and not inner.translate(None, b"0123456789.,-+e nul"):
-            # Floats, which Arrow parses several times as fast as Python.
-            words = pyarrow("compute").split_pattern(pa.array([inner.replace(b"null", b"nan")]), b", ").flatten()
-            return pa.array(words.cast(pa.float64()).to_numpy(), from_pandas=True)
-        return super().arrow()
+        return super().arrow() if self.numbers is None else pyarrow().array(self.numbers, from_pandas=True)
 
     def is_blank(self) -> bool:
         return len(self.document) == 6 * self.rows and self.document.count(b"null") == self.rows

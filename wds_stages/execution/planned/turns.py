@@ -58,6 +58,7 @@ def turns(
                 current.close()
             if ahead is None:
                 return
+            reader.close()  # the next block has other shards, and each open one maps its index
             current = ahead
 
 
