@@ -82,11 +82,12 @@ class PlannedBatches:
         report: bool,
     ) -> list[Item | None]:
         """The samples as they go to the collate, with None for each that failed."""
+        pieces: Iterable[tuple[float, int] | None] = itertools.repeat(None) if cuts is None else cuts
         items = [
             self._lost(sample, report)
             if isinstance(sample, Exception)
             else Item(sample, sample["__key__"], sample["__url__"], origin, cut)
-            for sample, origin, cut in zip(samples, origins, cuts or [None] * len(samples))
+            for sample, origin, cut in zip(samples, origins, pieces)
         ]
         items = self._finisher.verified(items, frame, report=report)
         if self._own_pipes or self._before:
