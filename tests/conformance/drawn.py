@@ -7,6 +7,7 @@ import csv
 import functools
 import random
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import webdataset as wds
@@ -84,10 +85,12 @@ class Draw(random.Random):
     def chance(self, share):
         return self.random() < share
 
-    def shards(self, part, handler):
-        urls = self.choice([f"data.{part}", f"data.{part}", f"data.folder / '{part}.wsset'"])
-        block_size = self.choice([None, None, None, max(4, self.shape[0] // 3), self.shape[0] - 1])
-        source = f"ws.IndexedShards({urls}, block_size={block_size}, handler={handler}, {{}})"
+    def shards(self, part, handler, alone=False):
+        listed, manifest = f"data.{part}", f"data.folder / '{part}.wsset'"
+        twice = f"2 * {listed}"  # in a mix, each listing would take its own turns
+        urls = self.choice([*[listed, manifest] * 3, *[twice] * alone, f"remote(*{listed})", f"remote({manifest})"])
+        block_sizes = self.choices([None, None, None, max(4, self.shape[0] // 3), self.shape[0] - 1], k=2)
+        source = f"ws.IndexedShards({urls}, block_size={block_sizes}[later], handler={handler}, {{}})"
         rows = [row for row in self.data.rows if row.part == part]
         choices = [
             (".where(lambda row: row.score >= 3, fields=['score'])", lambda row: row.score >= 3),
@@ -101,7 +104,7 @@ class Draw(random.Random):
         picked = {text[:5]: (text, keeps) for text, keeps in self.sample(choices, self.choice([0, 0, 1, 1, 2]))}
         for text, keeps in picked.values():
             source, rows = source + text, list(filter(keeps, rows))
-        return Source(source, {row.key: 1 for row in rows})
+        return Source(source, {row.key: 1 + (urls == twice) for row in rows})
 
     def split(self, part):
         return {sample["__key__"] for sample in ws.IndexedShards(getattr(self.data, part)).split(0.7, 0.3)[0]}
@@ -111,8 +114,10 @@ class Draw(random.Random):
         names = sorted({langs[key] for key in whole.times})
         if not names:
             return whole
-        parts = {name: {key: 1 for key in whole.times if langs[key] == name} for name in names}
-        return self.mix(f"{whole.text.format('')}.group_by('lang')", parts)
+        parts = {name: {key: n for key, n in whole.times.items() if langs[key] == name} for name in names}
+        # The order within a group follows block_size, so a state is refused under another.
+        text = whole.text.format("").replace("[later]", "[0]")
+        return self.mix(f"{text}.group_by('lang')", parts)
 
     def mix(self, text, parts):
         """`parts` holds each part's passes, by key."""
@@ -135,18 +140,18 @@ class Draw(random.Random):
 
     def source(self, handler):
         if self.chance(0.5):
-            return self.choice([self.shards, self.shards, self.shards, self.groups])("a", handler)
+            return self.groups("a", handler) if self.chance(0.25) else self.shards("a", handler, alone=True)
         parts = {part: self.choice([self.shards, self.shards, self.groups])(part, handler) for part in "ab"}
         own = {part: source.text.format("") + self.choice(["", "", ".map(dict)"]) for part, source in parts.items()}
         return self.mix(f"dict(a={own['a']}, b={own['b']})", {part: source.times for part, source in parts.items()})
 
     def rule(self):
         """The text of a line of the table, or of one with numbers of its own."""
-        size, budget = self.randint(1, 9), self.randint(LONGEST + 8, 300)
+        size, budget = f"({self.randint(1, 9)} + later)", f"({self.randint(LONGEST + 8, 300)} + 20 * later)"
         shared = f"batch_multiple={self.choice([1, 1, 2])}, sync={self.choice(['cost', 'shape'])!r}"
         edges = self.choice(["", "[20]", "[8, 16, 32], pad_multiple=8"])
-        capped = f"budget={budget}, batch_size={self.choice([None, size + 1])}, {shared}"
-        capacity, height, most = self.randint(LONGEST, 90), self.randint(1, 3), self.randint(12, 30)
+        capped = f"budget={budget}, batch_size={self.choice([None, f'{size} + 1'])}, {shared}"
+        capacity, height, most = self.randint(LONGEST, 90), f"({self.randint(1, 3)} + later)", self.randint(12, 30)
         rows = f"rows={height}, max_samples={self.choice([None, None, 1, 3])}"
         overlong = self.choice(["truncate", "window", "split", "split"])
         cut = f"max_length={most}, overlong={overlong!r}"
@@ -154,9 +159,9 @@ class Draw(random.Random):
         own = [
             f"RuleLine(partial(ws.batched, {size}, transform=drawn), count, {size})",
             f"RuleLine(partial(buckets, ws.LengthBuckets({edges}), {capped}, **TOKENS), tokens, {budget})",
-            f"RuleLine(partial(buckets, TIERS, budget={budget * 16}, {shared}), given, {budget * 16})",
-            f"RuleLine(partial(packs, {capacity}, {rows}), packed, {capacity * height})",
-            f"RuleLine(partial(packs, {most}, {rows}, overlong={overlong!r}), packed, {most * height}, {uses})",
+            f"RuleLine(partial(buckets, TIERS, budget={budget} * 16, {shared}), given, {budget} * 16)",
+            f"RuleLine(partial(packs, {capacity}, {rows}), packed, {capacity} * {height})",
+            f"RuleLine(partial(packs, {most}, {rows}, overlong={overlong!r}), packed, {most} * {height}, {uses})",
             f"RuleLine(partial(by_length, {cut}, {capped}), tokens, {budget}, {uses})",
         ]
         return self.choice(own) if self.chance(0.45) else f"RULES[{self.choice(list(RULES))!r}]"
@@ -164,13 +169,15 @@ class Draw(random.Random):
 
 @dataclass
 class Case:
-    """`legs` are the world sizes that take an epoch in turn.
+    """`legs` are the world sizes that take an epoch in turn. The `later` ones run `changed`, which may have
+    larger batches and other blocks.
 
     With `faults` the pipeline must be refused, and with `excuses` it may be. Both are patterns for the error.
     """
 
     program: str
     pipeline: Pipeline
+    changed: Pipeline
     legs: list
     workers: int
     steps: int
@@ -179,7 +186,7 @@ class Case:
     rng: random.Random
 
 
-def draw_case(seed, written):
+def draw_case(seed, written, server):
     draw = Draw(seed, written)
     between = draw.sample([".decode()", ".map(dict)", ".map_dict(cls=int)", ".rename(label='cls')"], draw.randint(0, 1))
     loss = draw.choice([None] * 4 + [".map(drop)", ".map(fail)", ".map(fail, handler=wds.ignore_and_continue)"])
@@ -202,9 +209,17 @@ def draw_case(seed, written):
         "rule": rule,
         "stage": f"dict(remainder={remainder!r}, seed={draw.randrange(100)}, handler={of_stage})",
     }
-    made = {name: eval(text, vars(tables) | NAMES) for name, text in texts.items()}
-    line = SourceLine(made["source"], lambda row: source.times.get(row.key, 0))
-    pipeline = Pipeline(draw.data, made["rule"], line, made["stage"], {}, made["between"], lost)
+
+    def remote(*paths):
+        return [f"{server.url}/{Path(path).relative_to(server.folder)}" for path in paths]
+
+    def built(later):
+        names = vars(tables) | NAMES | {"remote": remote, "later": later}
+        made = {name: eval(text, names) for name, text in texts.items()}
+        line = SourceLine(made["source"], lambda row: source.times.get(row.key, 0))
+        return Pipeline(draw.data, made["rule"], line, made["stage"], {}, made["between"], lost)
+
+    pipeline, changed = built(0), built(later := draw.randrange(2))
 
     excuses = ["has no samples"] * draw.empty_part + ["no samples|skipped everything"] * (lost >= set(source.times))
     excuses += ['"drop" leaves nothing'] * (remainder == "drop")
@@ -215,6 +230,6 @@ def draw_case(seed, written):
         (faults if reached else excuses).append("|".join(f"sample {key} in" for key in raised))
     legs = [draw.choice([1, 2, 2, 3, 5]), *(draw.randint(1, 3) for _ in range(draw.randint(1, 2)))]
     workers, steps = draw.choice([0, 0, 0, 1, 2, 3]), draw.randint(1, 12)
-    texts |= {"data": draw.shape, "ranks": legs, "workers": workers, "steps": steps}
+    texts |= {"data": draw.shape, "ranks": legs, "workers": workers, "steps": steps, "later": later}
     program = "\n".join(f"{name} = {text}" for name, text in texts.items())
-    return Case(program, pipeline, legs, workers, steps, faults, excuses, draw)
+    return Case(program, pipeline, changed, legs, workers, steps, faults, excuses, draw)
