@@ -6,6 +6,9 @@ TORCH = torch==2.13.0
 # The pictures for the demo. With none, it draws some.
 SRC ?= $(wildcard ../shared/data/photos)
 
+# Without cached bytecode, every program that a test starts compiles the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint tools bench peers fuzz
 
 demo: $(VENV)/.core

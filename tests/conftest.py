@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import os
 import shutil
@@ -29,6 +30,11 @@ if "TMPDIR" not in os.environ and os.access(_MEMORY, os.W_OK) and shutil.disk_us
 # A proxy on this machine would carry a request past the guard.
 for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
     del os.environ[name]
+
+
+def pytest_collection_finish():
+    """A full collection would walk all of torch's objects, and make each forked worker copy them."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

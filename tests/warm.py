@@ -7,6 +7,7 @@ fresh interpreter it finds torch imported, and all share one seed for `hash`.
 import atexit
 import contextlib
 import functools
+import gc
 import importlib
 import json
 import os
@@ -26,10 +27,12 @@ WHEN_NAMED = {
     "AWS_ENDPOINT_URL": "s3fs",
     "optim": "torch._dynamo",
     "DistributedDataParallel": "torch._dynamo",
-    "lightning": "lightning",
+    "lightning": "wds_stages.lightning",
     "accelerate": "accelerate",
-    "transformers": "transformers.trainer",
-    "huggingface": "transformers.trainer",
+    "import trl": "trl.trainer.sft_trainer",
+    "transformers": "wds_stages.huggingface",
+    "huggingface": "wds_stages.huggingface",
+    "Llama": "transformers.models.llama.modeling_llama",
 }
 
 
@@ -99,6 +102,7 @@ def _serve():
         for module in modules:
             with contextlib.suppress(Exception):  # the program meets the same error, where the test shows it
                 importlib.import_module(module)
+        gc.freeze()  # or each program's collections walk, and so copy, all that was imported
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
