@@ -14,8 +14,14 @@ from ..core.errors import Handler
 from ..core.failures import Failures
 from ..media.arrays.load import LoadArrays
 from ..media.arrays.stacked import stacking
+from ..media.audio.load import load_audio
 from ..media.collate import dict_collate
+from ..media.image.fit import fit_image
 from ..media.measure import Measure, SizeSpec
+from ..media.packed import pack_collate
+from ..media.pad import dict_collate_and_pad
+from ..media.patches import patch_collate
+from ..media.video.fit import fit_video
 from ..rules.buckets.assign import Buckets, measures, measuring
 from ..rules.by_epochs import EpochScheduleRule
 from ..rules.by_steps import StepScheduleRule
@@ -27,6 +33,8 @@ from .finish import Collate, Finisher, Transform
 from .lengths import gives_sides, measuring_collated, overlong_of, padding_of
 from .run import CURRENT, Counts, Run
 from .streamed.runner import Batches, StreamedPass
+
+_MAKERS = (fit_image, fit_video, load_audio, dict_collate_and_pad, pack_collate, patch_collate)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,16 +56,8 @@ class Stage:
         function("handler", self.handler)
         whole("seed", self.seed, 0)
         for name in ("transform", "collate"):
-            made_by = getattr(getattr(self, name), "__name__", "")
-            if made_by in (
-                "fit_image",
-                "fit_video",
-                "load_audio",
-                "dict_collate_and_pad",
-                "pack_collate",
-                "patch_collate",
-            ):
-                raise TypeError(f"{made_by} makes a {name}; call it, as in {name}={made_by}(...)")
+            if any((given := getattr(self, name)) is maker for maker in _MAKERS):
+                raise TypeError(f"{given.__name__} makes a {name}; call it, as in {name}={given.__name__}(...)")
 
     @property
     def handler(self) -> Handler:

@@ -94,7 +94,8 @@ class Mix(Source):
         return max(rows, self._stored(request))
 
     def block(self, cut: Cut, request: Request) -> Block:
-        known, populations, chosen, problems, excess = self._worked_out(request), [], [], {}, {}
+        known, populations, chosen, excess = self._worked_out(request), [], [], {}
+        problems: dict[int, str] = {}
         for at, (leaf, passes, first) in enumerate(zip(self._leaves, known.passes, self.shards.firsts.tolist())):
             read = functools.partial(self._sound, at, request)
             own, found = self._leaf_block(at, request, cut).sound()
@@ -163,6 +164,7 @@ class Mix(Source):
         known, population = self._worked_out(request), read()
         rows = population.rows(np.arange(len(population)))
         leaves, sizes = self._leaf_of(population.stored(rows)), population.true_sizes
+        real: Array
         if not self._unit:
             real = np.bincount(leaves, minlength=len(self._leaves))
         elif sizes is not None:

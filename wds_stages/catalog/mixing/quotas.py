@@ -84,4 +84,5 @@ def _quotas(counts: Array, least: Array, fraction: float, *, dither: float, boun
 
 def _spread(counts: Array, share: float, dither: float) -> Array:
     """That share of each count, rounded so that the errors do not add up."""
-    return np.diff(np.floor(np.cumsum(counts) * share + dither).astype(np.int64), prepend=0)
+    result: Array = np.diff(np.floor(np.cumsum(counts) * share + dither).astype(np.int64), prepend=0)
+    return result

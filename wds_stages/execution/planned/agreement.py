@@ -63,9 +63,9 @@ class _Check:
 
     def __init__(self, store: Any, facts: dict[str, Any]) -> None:
         self._rank, self._size, self._ours = dist.get_rank(), dist.get_world_size(), _name(facts)
-        self._run = dist.PrefixStore(f"wds-stages/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        self._run = dist.PrefixStore(f"wds-stages/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)  # type: ignore[attr-defined]
         # What led to an error is not held against later checks.
-        self._store = dist.PrefixStore(str(self._run.add(f"errors/{self._rank}", 0)), self._run)
+        self._store = dist.PrefixStore(str(self._run.add(f"errors/{self._rank}", 0)), self._run)  # type: ignore[attr-defined]
         self._place = _calling_place()
         self._read = 0
         self.odd: tuple[int, dict[str, Any]] | None = None
