@@ -107,6 +107,17 @@ def test_parts_that_fill_different_buckets_are_even_in_each_tenth(urls, by):
         assert shares(real(batches), by) == pytest.approx(weights, abs=0.03)
 
 
+@pytest.mark.parametrize("block_size", [None, 7, 33])
+def test_blocks_do_not_change_the_size_of_an_epoch(urls, block_size):
+    assert len(mixed(urls, "c", block_size, repeats=1.5)) == 150
+    assert len(mixed(urls, "c", block_size, total=77)) == 77
+
+
+def test_blocks_too_small_for_a_step_are_named(urls):
+    with pytest.raises(ValueError, match=r"in each of 10 blocks.* raise block_size"):
+        len(mixed(urls, "c", 10).compose(lengths(batch_size=16, remainder="drop")))
+
+
 def test_temperature_and_total(urls):
     def counts(**options):
         return Counter(sample["__source__"] for sample in mixed(urls, **options))

@@ -60,6 +60,8 @@ class BlockCourse:
                 share, planned, dropped = plan.share(rank, start), len(plan), plan.dropped
         except NothingLeftError as error:
             if not (done or any(counts)):
+                if len(order) > 1 and error.dropped:
+                    raise ValueError(f"in each of {len(order)} blocks, {error}, or raise block_size") from None
                 raise
             dropped = error.dropped
         if share is None:

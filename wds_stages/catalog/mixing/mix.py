@@ -22,11 +22,13 @@ from ..source import Block, Cut, Leaf, Pipe, Request, Source
 from ..tallies import Tallies
 from .amounts import Amounts
 from .chain import Chain
+from .quotas import Draw
 from .rows import joined, part_rows
 
 _MOST_ROWS = 1 << 40
 # Quotas of at least one may take more than was asked. Above this share of a block, that gets a warning.
 _EXCESS = 0.01
+_APART = 0.6180339887  # so that many parts do not all round the same way
 
 
 class Part(NamedTuple):
@@ -99,8 +101,10 @@ class Mix(Source):
         for at, (leaf, passes, first) in enumerate(zip(self._leaves, known.passes, self.shards.firsts.tolist())):
             read = functools.partial(self._sound, at, request)
             own, found = self._leaf_block(at, request, cut).sound()
-            rng = generator("turns", self._seed, at, cut.number)
-            rows = list(part_rows(read, own, cut, passes, request, rng, promptly=self._amounts.repeats is not None))
+            # The rounding is carried from block to block, which is exact where no filter makes them uneven.
+            before = int(known.sizes[at, 0]) * cut.number // cut.of
+            draw = Draw(generator("turns", self._seed, at, cut.number), (0.5 + before * passes + at * _APART) % 1)
+            rows = list(part_rows(read, own, cut, passes, request, draw, promptly=self._amounts.repeats is not None))
             populations += [replace(each, numbers=each.stored(np.arange(each.count)) + first) for each in rows]
             chosen.append(own.stored(own.rows(np.arange(len(own)))) + first)
             problems |= {number + first: problem for number, problem in found.items() if passes}

@@ -26,24 +26,28 @@ class Turn(NamedTuple):
     longest: Array
 
 
-def take_turn(
-    strata: Array, lengths: Array, fraction: float, epoch: int, rng: np.random.Generator, *, most_epochs: float
-) -> Turn:
+class Draw(NamedTuple):
+    """The same in every epoch. `owed`, from 0 to 1, is the part of a sample that earlier blocks left untaken."""
+
+    rng: np.random.Generator
+    owed: float
+
+
+def take_turn(strata: Array, lengths: Array, fraction: float, epoch: int, draw: Draw, *, most_epochs: float) -> Turn:
     """Every sample has its turn within `most_epochs`, even if that takes more than the fraction.
 
-    With `most_epochs` infinite, it has one at some time; with 0, only if the fraction allows. `rng` must be the
-    same in every epoch.
+    With `most_epochs` infinite, it has one at some time; with 0, only if the fraction allows.
 
-    >>> turns = [take_turn(np.zeros(4, int), np.array([9, 1, 8, 2]), 0.5, epoch, np.random.default_rng(0),
-    ...                    most_epochs=2) for epoch in (0, 1)]
+    >>> turns = [take_turn(np.zeros(4, int), np.array([9, 1, 8, 2]), 0.5, epoch,
+    ...                    Draw(np.random.default_rng(0), 0.5), most_epochs=2) for epoch in (0, 1)]
     >>> [(turn.taken.tolist(), turn.longest.tolist()) for turn in turns]
     [([1, 2], [3, 0]), ([3, 0], [3, 0])]
     """
-    order = _sorted(strata, lengths, rng)
+    order = _sorted(strata, lengths, draw.rng)
     starts = _group_starts(strata[order], lengths[order], fraction)
     counts = np.diff(starts, append=len(order))  # groups
     least = np.maximum(1, np.ceil(counts / (most_epochs or math.inf))).astype(np.int64)
-    quotas = _quotas(counts, least, fraction, dither=rng.random(), bound=bool(most_epochs))
+    quotas = _quotas(counts, least, fraction, dither=draw.owed, bound=bool(most_epochs))
     within = ranges(quotas * epoch % counts, quotas) % counts.repeat(quotas)  # each place in a quota
     return Turn(order[starts.repeat(quotas) + within], order[starts + counts - 1].repeat(quotas))
 

@@ -11,7 +11,7 @@ import numpy as np
 from ...core.shape import Array, Sizes
 from ...plans.population import Population
 from ..source import Cut, Request
-from .quotas import take_turn
+from .quotas import Draw, take_turn
 
 
 def part_rows(
@@ -20,7 +20,7 @@ def part_rows(
     cut: Cut,
     passes: float,
     request: Request,
-    rng: np.random.Generator,
+    draw: Draw,
     *,
     promptly: bool,
 ) -> Iterator[Population]:
@@ -33,7 +33,7 @@ def part_rows(
     whole, fraction = int(passes), float(f"{passes % 1:.9g}")
     most_epochs = 0 if whole else math.ceil(1 / fraction) if promptly and fraction else math.inf
     if cut.of == 1:
-        yield _with_fraction(own, whole, 0, fraction, request, rng, most_epochs)
+        yield _with_fraction(own, whole, 0, fraction, request, draw, most_epochs)
         return
     each, pieces = divmod(whole, cut.of)
     if each:
@@ -44,7 +44,7 @@ def part_rows(
             piece = cut._replace(number=start, span=stop - start)
             yield _copies(own if piece == cut else read(piece), 1, each * cut.of + number)
     if fraction:
-        yield _with_fraction(own, 0, whole, fraction, request, rng, most_epochs)
+        yield _with_fraction(own, 0, whole, fraction, request, draw, most_epochs)
 
 
 def joined(populations: Sequence[Population]) -> Population:
@@ -78,7 +78,7 @@ def _with_fraction(
     first: int,
     fraction: float,
     request: Request,
-    rng: np.random.Generator,
+    draw: Draw,
     most_epochs: float,
 ) -> Population:
     """Each member `whole` times, and those whose turn it is once more, planned as their group's longest."""
@@ -91,7 +91,7 @@ def _with_fraction(
     times, fitting = np.where(strata < 0, max(1, whole), whole), np.flatnonzero(strata >= 0)
     if not fitting.size:
         return _copies(population, times, first)
-    turn = take_turn(strata[fitting], lengths[fitting], fraction, request.epoch, rng, most_epochs=most_epochs)
+    turn = take_turn(strata[fitting], lengths[fitting], fraction, request.epoch, draw, most_epochs=most_epochs)
     times[fitting[turn.taken]] += 1
     result = _copies(population, times, first)
     if sizes is None:
