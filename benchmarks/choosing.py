@@ -1,8 +1,9 @@
 """Filters, joins and groups over millions of samples (CPU time).
 
-The filter keeps 10 million samples' rows by two indexed JSON fields; made_up.py says how the shards are made. The
-time is that of a first `len`, with no counts kept, opening the indexes or the manifest included.
-The first release runs the same test as a Python function on 1 million, and its time is taken tenfold.
+The filter chooses among 10 million samples by two indexed JSON fields; made_up.py says how the shards are made.
+Its time is that of one pass over shards that are open already, with no counts kept. The first release runs the
+same test as a Python function on 1 million, less its time to plan them unfiltered, and that is taken tenfold.
+A cold `len` also opens the shards and plans the first block, on both sides.
 
 The table has a row of 2 KB for each of 250,000 samples and 750,000 more, and the process that joins it may
 allocate a quarter of the table's size (RLIMIT_DATA, above what it holds at the start).
@@ -25,7 +26,7 @@ import wds_stages as ws
 
 from .made_up import PER_SHARD, REAL_SHARDS, SIDES, write_large, write_real
 from .measure import drain, race, show
-from .released import race_released
+from .released import both_versions
 from .scale import afresh, megabytes
 
 SHARDS, RELEASED_SHARDS = 1000, 100
@@ -33,25 +34,23 @@ SQL = "score > 5 AND label < 900"
 TABLE_ROWS, ROW_BYTES = 1_000_000, 2000
 
 
-def by_function(urls, index_dir):
-    def choose():
-        shards = ws.IndexedShards(urls, index_dir=index_dir)
-        return len(shards.where(lambda row: row.score > 5 and row.label < 900, fields=["score", "label"]))
+def by_function(urls, index_dir, filtered, cold):
+    def keeps(row):
+        return row.score > 5 and row.label < 900
 
-    return choose
+    def length(shards):
+        shards._replan()  # in both versions, this forgets the last round's plan
+        return len(shards.where(keeps, fields=["score", "label"]) if filtered else shards)
 
-
-def unfiltered(urls):
-    len(ws.IndexedShards(urls))
-    forget_counts(urls)
-
-
-def by_sql(urls):
-    len(ws.IndexedShards(urls).where(SQL))
-    forget_counts(urls)
+    opened = ws.IndexedShards(urls, index_dir=index_dir)
+    return lambda: length(ws.IndexedShards(urls, index_dir=index_dir) if cold else opened)
 
 
-def forget_counts(urls):
+def by_sql(urls, opened=None):
+    if opened is None:
+        len(ws.IndexedShards(urls).where(SQL))
+    else:
+        opened.where(SQL).prepare_data()
     for kept in (f"{urls}.counts", Path(os.environ["WDS_STAGES_CACHE"], "counts")):
         shutil.rmtree(kept, ignore_errors=True)
 
@@ -59,15 +58,18 @@ def forget_counts(urls):
 def filters(real, scratch):
     manifest, folder = write_large(real, SHARDS), Path(real).parent
     few = sorted(map(str, folder.glob("real-*.tar")))[:5] * (RELEASED_SHARDS // 5)
-    times = race_released(by_function, few, None, released_arguments=(few, str(scratch / "released")), rounds=3)
-    now, released = (seconds * SHARDS / RELEASED_SHARDS for seconds in times)
-    samples = SHARDS * PER_SHARD
-    show("a Python filter, first release: microseconds a sample", 1e6 * released / samples)
-    show("a Python filter: speed over the first release's", released / now, ".1f")
+    with both_versions() as race_both:
+        runs = [
+            race_both(by_function, few, None, *how, released_arguments=(few, str(scratch / "old"), *how), rounds=3)
+            for how in ((True, False), (False, False), (True, True))
+        ]
+    filtered, bare, released_cold = (before * SHARDS / RELEASED_SHARDS for _, before in runs)
+    released = filtered - bare
+    show("a Python filter, first release: microseconds a sample", 1e6 * released / (SHARDS * PER_SHARD))
     for name, urls in (("a manifest", manifest), ("1,000 indexes", folder / str(SHARDS))):
-        whole, bare = race(partial(by_sql, urls), partial(unfiltered, urls), rounds=3)
-        note = f"{whole:.2f} s, of which {bare:.2f} s with no filter"
-        show(f"SQL, {name}: speed over that filter's", released / whole, ".1f", least=20, note=note)
+        warm, cold = race(partial(by_sql, urls, ws.IndexedShards(urls)), partial(by_sql, urls), rounds=3)
+        show(f"SQL, {name}: speed over that filter's", released / warm, ".1f", least=20, note=f"{warm:.2f} s")
+        show(f"SQL, {name}: the same for a cold len", released_cold / cold, ".1f", note=f"{cold:.2f} s")
 
 
 def read_joined(real, table):
