@@ -118,6 +118,35 @@ def test_blocks_too_small_for_a_step_are_named(urls):
         len(mixed(urls, "c", 10).compose(lengths(batch_size=16, remainder="drop")))
 
 
+@pytest.mark.parametrize("block_size", [None, 400])
+def test_shares_by_length_count_what_is_not_cut_off_in_every_epoch(tmp_path, block_size):
+    rng, parts = np.random.default_rng(0), {}
+    for name, longest in (("a", 60), ("b", 300)):
+        samples = [{"npy": npy(np.ones(n, np.int8))} for n in rng.integers(1, longest, 1500)]
+        parts[name] = ws.IndexedShards(write_samples(tmp_path / name, samples, 4), block_size=block_size)
+    stage = ws.pack_batched(128, rows=16, overlong="truncate")
+    loader = ws.WebLoader(ws.mix(parts, weights=[1, 1], by="length", total=60_000).compose(stage))
+    for _ in range(4):
+        used = [(part, "", span[1]) for batch in loader for part, span in zip(batch["__source__"], batch["__span__"])]
+        assert shares(used, "length")["a"] == pytest.approx(0.5, abs=0.005)
+        assert sum(length for *_, length in used) == pytest.approx(60_000, rel=0.01)
+
+
+def test_each_part_keeps_its_handler(tmp_path):
+    flawed = [*image_samples(4), {"jpg": b"no picture"}]
+    paths = {name: write_samples(tmp_path / name, flawed[:count]) for name, count in (("a", 5), ("b", 4), ("c", 5))}
+    parts = {name: ws.IndexedShards(paths[name], **{"handler": Collect()} if name == "a" else {}) for name in "abc"}
+    batches = ws.mix({name: parts[name] for name in "ab"}).compose(image_stage())
+    assert sum(int(batch["__real__"].sum()) for batch in batches) == 8
+    with pytest.raises(ws.SampleError, match="/c/"):
+        list(ws.mix(parts).compose(image_stage()))
+
+
+def test_a_part_whose_samples_all_fail_says_why(urls):
+    with pytest.raises(ValueError, match=r"no sample of the part 'a' .* sample 0000 in .*json\.absent"):
+        len(mixed(urls).compose(ws.bucket_batched(ws.LengthBuckets(), batch_size=2, size="json.absent")))
+
+
 def test_temperature_and_total(urls):
     def counts(**options):
         return Counter(sample["__source__"] for sample in mixed(urls, **options))

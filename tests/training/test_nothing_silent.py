@@ -4,6 +4,7 @@ import itertools
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 import webdataset as wds
 from torch.utils.data import DataLoader
@@ -12,10 +13,13 @@ import wds_stages as ws
 from tests.helpers import (
     Collect,
     all_keys,
+    encode,
     image_samples,
     image_stage,
+    npy,
     real_keys,
     run,
+    smooth,
     streamed,
     summary,
     write_samples,
@@ -173,6 +177,22 @@ def test_too_few_shards_for_the_readers_is_named(shards):
     dataset = streamed(shards[:1], nodesplitter=ws.split_by_rank(1, 2)).compose(image_stage())
     with pytest.raises(ValueError, match=r"fewer shards than readers.*ws\.IndexedShards"):
         list(dataset)
+
+
+@pytest.mark.parametrize(
+    ("steps", "field"),
+    [
+        (lambda data: data.rename(picture="npy"), "picture"),
+        (lambda data: data.rename(a="tif;npy").rename(b="a"), "b"),
+        (lambda data: data.to_tuple("cls npy"), 1),
+        (lambda data: data.to_tuple("npy", "cls"), None),
+    ],
+)
+def test_a_plan_measures_the_field_that_was_renamed_for_the_transform(tmp_path, steps, field):
+    sample = {"npy": npy(np.zeros((32, 64, 3), np.uint8)), "thumb.png": encode(smooth(64, 32), "PNG"), "cls": b"1"}
+    urls, buckets = write_samples(tmp_path, [sample] * 2), ws.AspectBuckets([(32, 64), (64, 32)])
+    stage = ws.bucket_batched(buckets, batch_size=2, transform=ws.fit_image(field), collate=lambda samples: {})
+    assert [batch["__shape__"].hw for batch in steps(ws.IndexedShards(urls).decode()).compose(stage)] == [(32, 64)]
 
 
 def test_a_dict_of_weights_is_pointed_to_mix(shards):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,7 @@ class Request:
     measure: Measure | None
     strata: Callable[[Sizes], Array]
     epoch: int = 0
+    used_length: float = math.inf  # of a longer sample, the rule uses only this much
 
     @classmethod
     def bare(cls) -> Request:

@@ -47,6 +47,11 @@ class Overlong:
         return self.choice != "error"
 
     @property
+    def used_length(self) -> float:
+        """The most that an epoch takes of one sample."""
+        return self.most if self.choice in ("truncate", "window") else np.inf
+
+    @property
     def kind(self) -> str:
         """For a state, in which the pieces of a sample must stay what they were."""
         return f", {self.choice} at {self.most:.17g}" if self.cuts else ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import warnings
@@ -18,6 +19,7 @@ from ...plans.course import Tally
 from ...plans.population import BLOCK_SIZE, Population
 from ...storage.files import digest
 from ..columns import Column
+from ..reader import Reader
 from ..source import Block, Cut, Leaf, Pipe, Request, Source
 from ..tallies import Tallies
 from .amounts import Amounts
@@ -41,6 +43,7 @@ class _Known(NamedTuple):
     """What a mix has worked out under one measure, for each leaf."""
 
     measure: Measure | None
+    used_length: float
     sizes: Array  # leaves × (samples, length)
     passes: list[float]
 
@@ -172,7 +175,7 @@ class Mix(Source):
         if not self._unit:
             real = np.bincount(leaves, minlength=len(self._leaves))
         elif sizes is not None:
-            real = np.bincount(leaves, sizes.columns()[2][rows], len(self._leaves))
+            real = np.bincount(leaves, np.minimum(sizes.columns()[2][rows], request.used_length), len(self._leaves))
         else:  # a plan that needs no lengths has none, and goes by each leaf's mean
             real = np.bincount(leaves, minlength=len(self._leaves)) * known.sizes[:, 1] / known.sizes[:, 0]
         stored = known.sizes[:, self._unit]
@@ -204,14 +207,16 @@ class Mix(Source):
         return sum({id(leaf.source.shards): leaf.source.extent(request) for leaf in self._leaves}.values())
 
     def _worked_out(self, request: Request) -> _Known:
-        if (known := self._known) is None or known.measure != request.measure:
+        if (known := self._known) is None or known[:2] != (request.measure, request.used_length):
             self._whole, small = {}, self._stored(request) <= BLOCK_SIZE
             sizes, kin = np.zeros((len(self._leaves), 2)), dict[int, list[int]]()
             for at, leaf in enumerate(self._leaves):
                 kin.setdefault(id(leaf.source.shards), []).append(at)
             for leaves in kin.values():
                 sizes[leaves] = self._sizes(leaves, request, small)
-            self._known = known = _Known(request.measure, sizes, self.leaf_passes(sizes))
+            for at in np.flatnonzero(sizes[:, 0] == 0).tolist():
+                self._refuse_failed(self._leaves[at], request)
+            self._known = known = _Known(request.measure, request.used_length, sizes, self.leaf_passes(sizes))
         return known
 
     def _sizes(self, leaves: Sequence[int], request: Request, small: bool) -> Array:
@@ -219,9 +224,7 @@ class Mix(Source):
 
         Those of a large mix are kept, like a plan's counts.
         """
-        sources, counted = [self._leaves[at].source for at in leaves], request
-        if request.measure is None and self.weighs_length():
-            counted = replace(request, measure=Measure(measures="length"))
+        sources, counted = [self._leaves[at].source for at in leaves], self._counted(request)
         blocks = -(-sources[0].extent(counted) // BLOCK_SIZE)
 
         def size(at: int, number: int) -> list[float]:
@@ -229,15 +232,32 @@ class Mix(Source):
             if small and counted is request:
                 self._whole[at] = block
             population = block.sound()[0]
-            return [len(population), 0 if population.sizes is None else population.member_sizes().columns()[2].sum()]
+            lengths = 0 if population.sizes is None else population.member_sizes().columns()[2]
+            return [len(population), np.minimum(lengths, request.used_length).sum()]
 
         def count(number: int) -> Tally:
             return {"sizes": np.array([size(at, number) for at in leaves], float)}
 
         keys = [None] if small else [key for each in sources for key in (each.key(), each.sizes_key(counted.measure))]
-        tallies = Tallies(None if None in keys else [keys, "sizes", blocks], blocks, sources[0].shards.counts_home)
+        key = None if None in keys else [keys, "sizes", blocks, float(request.used_length)]
+        tallies = Tallies(key, blocks, sources[0].shards.counts_home)
         sizes: Array = np.sum([tally["sizes"] for tally in tallies.gather(count)], axis=0)
         return sizes
+
+    def _counted(self, request: Request) -> Request:
+        """Shares by length need lengths, even where the stage does not."""
+        lacks = request.measure is None and self.weighs_length()
+        return replace(request, measure=Measure(measures="length")) if lacks else request
+
+    def _refuse_failed(self, leaf: Leaf, request: Request) -> None:
+        """Raises if an empty leaf is so because its samples have problems."""
+        blocks = -(-leaf.source.extent(counted := self._counted(request)) // BLOCK_SIZE)
+        if problems := leaf.source.block(Cut(0, blocks), counted).sound()[1]:
+            with contextlib.closing(Reader(leaf.source.shards)) as reader:
+                first = reader.name(min(problems))
+            raise ValueError(
+                f"no sample of the part {leaf.name!r} of the mix can be used; sample {first} {problems[min(problems)]}"
+            )
 
     def _leaf_block(self, at: int, request: Request, cut: Cut) -> Block:
         return (cut.of == 1 and self._whole.get(at)) or self._leaves[at].source.block(cut, request)

@@ -48,7 +48,9 @@ def take_turn(strata: Array, lengths: Array, fraction: float, epoch: int, draw: 
     counts = np.diff(starts, append=len(order))  # groups
     least = np.maximum(1, np.ceil(counts / (most_epochs or math.inf))).astype(np.int64)
     quotas = _quotas(counts, least, fraction, dither=draw.owed, bound=bool(most_epochs))
-    within = ranges(quotas * epoch % counts, quotas) % counts.repeat(quotas)  # each place in a quota
+    # Each group starts at a place of its own, or one epoch would take every group's shortest.
+    firsts = (quotas * epoch + draw.rng.integers(counts)) % counts
+    within = ranges(firsts, quotas) % counts.repeat(quotas)  # each place in a quota
     return Turn(order[starts.repeat(quotas) + within], order[starts + counts - 1].repeat(quotas))
 
 

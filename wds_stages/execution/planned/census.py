@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,7 +43,8 @@ class Settings:
     answers: dict[int, bool] = field(default_factory=dict)
 
     def request(self, epoch: int = 0) -> Request:
-        return Request(self.measure, self.rule.strata, epoch)
+        cutting = self.rule.cutting
+        return Request(self.measure, self.rule.strata, epoch, cutting.used_length if cutting else math.inf)
 
     def recipe(self) -> Recipe:
         """For an epoch that has not begun."""

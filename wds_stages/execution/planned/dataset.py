@@ -34,6 +34,7 @@ from .census import Census, Settings
 from .choosing import Choosing
 from .epochs import Epochs
 from .pipes import for_stored_fields, keeps_count, maps_values, require_kept_count, step_name
+from .renames import as_stored
 from .resumable import Resumable
 from .samples import PlannedSamples, SourceStop
 from .shares import Prepared, Shares
@@ -260,6 +261,7 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
     def _replan(self) -> None:
         stage = self.batching
         rule, measure = (FixedRule.of(1), None) if stage is None else (stage.rule, stage.measure)
+        measure = measure and as_stored(measure, self.pipeline[1 : self.pipeline.index(stage)])
         handler = self.handler if stage is None or stage.own_handler is None else stage.own_handler
         size = self.block_size or BLOCK_SIZE
         self.shares = Shares(Settings(self.source, rule, measure, handler, self.seed, self.shuffled, size))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
-
-import webdataset as wds
 
 from ...catalog.mixing.amounts import Amounts
 from ...catalog.mixing.mix import Mix, Part
+from ...catalog.source import Source
 from ...core.checks import whole
+from ...core.errors import Handler
+from ...core.naming import shown
 from ...plans.population import Shuffle
 from ..ranks import Ranks
 from .dataset import PlannedDataset, flattened
@@ -61,9 +63,33 @@ def mix(
         seed=seed,
         shuffle=shuffle,
         ranks=Ranks(rank, world_size),
-        handler=handlers[0] if len(handlers) == 1 else wds.reraise_exception,
+        handler=handlers[0]
+        if len(handlers) == 1
+        else _HandlerByPart([(d.source, d.handler) for d in datasets.values()]),
         block_size=min((dataset.block_size for dataset in datasets.values() if dataset.block_size), default=None),
     )
+
+
+class _HandlerByPart:
+    """Gives a bad sample to the handler of the part whose shard it is in, and raises where that is not clear."""
+
+    def __init__(self, parts: Sequence[tuple[Source, Handler]]) -> None:
+        self._parts = parts
+
+    def __call__(self, error: Exception) -> bool:
+        handlers = _distinct(self._by_shard.get(getattr(error, "url", ""), ()))
+        if len(handlers) != 1:
+            raise error
+        return bool(handlers[0](error))
+
+    @cached_property
+    def _by_shard(self) -> dict[str, list[Handler]]:
+        found: dict[str, list[Handler]] = {}
+        for source, handler in self._parts:
+            for shards in (leaf.source.shards for leaf in source.leaves()):
+                for number in range(len(shards.counts)):
+                    found.setdefault(shown(shards.url(number)), []).append(handler)
+        return found
 
 
 def _checked(name: Any, part: Any) -> PlannedDataset:
