@@ -49,6 +49,11 @@ def write_tar(path, members):
     return str(path)
 
 
+def write_lines(path, records):
+    lines = (f"{json.dumps(name)}: {json.dumps(record)}" for name, record in records.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def write_data(folder, name):
     """Shards of unequal lengths, whose samples are JSON alone."""
     count, shards = DATA[name]
@@ -225,9 +230,15 @@ def take(loaders, state=None, steps=None):
 
 def _plain(batch):
     if isinstance(batch["__key__"], str):
-        return [[batch["__key__"]], [True]]
-    marks = [batch.get("__step__"), batch.get("__lr_scale__")]
+        return [[batch["__key__"]], [True], *_later_marks(batch)]
+    marks = [batch.get("__step__"), batch.get("__lr_scale__"), *_later_marks(batch)]
     return [batch["__key__"], batch["__real__"].tolist(), list(batch["__shape__"]), *marks]
+
+
+def _later_marks(batch):
+    """Those that the first release's batches did not have."""
+    marks = (batch[name] for name in ("__source__", "__row__", "__span__") if name in batch)
+    return [mark.tolist() if hasattr(mark, "tolist") else mark for mark in marks]
 
 
 def real_keys(taken):
@@ -266,6 +277,21 @@ def buckets():
         "edges": ws.LengthBuckets([40, 100.5], pad_multiple=8),
         "bands": ws.LengthBuckets(),
         "video": ws.VideoBuckets.preset("three_aspect", max_frames=17),
+    }
+
+
+def steps():
+    """What Lightning's `save_hyperparameters` may put in a checkpoint."""
+    fit = ws.fit_image("ppm", output="tensor", crop="random", flip=True)
+    pad, lenient = ws.dict_collate_and_pad("ids", value=9), wds.ignore_and_continue
+    by_length = {"size": "ids", "cost": ws.quadratic_cost(9), "batch_multiple": 2, "collate": pad, "handler": lenient}
+    return {
+        "images": ws.bucket_batched(ws.AspectBuckets([(2, 4), (4, 2)]), batch_size=2, transform=fit, remainder="pad"),
+        "tokens": ws.bucket_batched(ws.LengthBuckets([4, 8]), budget=32, sync="shape", seed=3, **by_length),
+        "multiscale": ws.multiscale_batched(ws.MultiScale(8, 2, divisor=2), transform=fit, seed=1),
+        "multigrid": ws.multigrid_batched(ws.Multigrid(ws.Shape(8, 8), 1, milestones=[0, 4, 6]), transform=fit),
+        "others": [ws.fit_video(frames=3, crop="random"), ws.load_audio(sample_rate=8000), ws.tar_samples(lenient)],
+        "error": ws.SampleError("sample 1 is empty"),
     }
 
 

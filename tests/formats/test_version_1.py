@@ -10,12 +10,23 @@ import pytest
 import torch
 
 import wds_stages as ws
+from tests.conformance.guarantees import essence
 from tests.formats import pinned
 
 STORED = Path(__file__).parent / "version-1"
 STATES = json.loads((STORED / "states.json").read_text())
 BEHAVIOUR = json.loads((STORED / "objects.json").read_text())
 pytestmark = pytest.mark.xdist_group("pins")
+
+
+def finished(name, leg, data):
+    case = pinned.cases()[name]
+    loaders = case.loaders(data(case.data), leg, case.legs[leg][0])
+    return pinned.outcome(pinned.take(loaders, STATES[name]["legs"][leg]["state"])[0])
+
+
+def expected(name, leg):
+    return STATES[name]["legs"][leg]["rest"]
 
 
 def test_every_case_has_its_states():
@@ -25,10 +36,10 @@ def test_every_case_has_its_states():
 @pytest.mark.parametrize("name", STATES)
 def test_a_state_finishes_its_epoch_with_the_same_batches(name, pinned_data):
     case = pinned.cases()[name]
-    for leg, ((ranks, _), pin) in enumerate(zip(case.legs, STATES[name]["legs"])):
-        got = pinned.outcome(pinned.take(case.loaders(pinned_data(case.data), leg, ranks), pin["state"])[0])
+    for leg in range(len(case.legs)):
+        got, pin = finished(name, leg, pinned_data), expected(name, leg)
         compared = got if case.exact else ("count", "samples")
-        assert {key: got[key] for key in compared} == {key: pin["rest"][key] for key in compared}, f"leg {leg}"
+        assert {key: got[key] for key in compared} == {key: pin[key] for key in compared}, f"leg {leg}"
 
 
 @pytest.mark.parametrize(
@@ -84,6 +95,18 @@ def test_pickles_load_and_behave_as_before(load):
     assert {name: pinned.behaviour(thing) for name, thing in loaded.items()} == BEHAVIOUR
     assert [type(thing) for thing in loaded.values()] == [type(thing) for thing in fresh.values()]
     assert all(loaded[name] == fresh[name] for name in ["shape", "step", "cost", *pinned.buckets()])
+
+
+@pytest.mark.filterwarnings("ignore:.*starts at step 0")
+def test_pickled_stages_transforms_and_collates_work_as_new_ones():
+    loaded, fresh = pickle.loads((STORED / "steps.pickle").read_bytes()), pinned.steps()
+    assert loaded.pop("others") == fresh["others"]
+    assert repr(loaded.pop("error")) == repr(fresh["error"])
+    samples = [{"__key__": str(n), "ppm": b"P6 3 5 255 " + bytes(range(45)), "ids": [n] * n} for n in range(1, 12)]
+    for name, stage in loaded.items():
+        assert (stage.rule.settings(), stage.own_handler) == (fresh[name].rule.settings(), fresh[name].own_handler)
+        ours, theirs = ([essence(batch) for batch in each(samples)] for each in (stage, fresh[name]))
+        assert ours and ours == theirs
 
 
 def test_a_checkpoint_loads_with_weights_only(tmp_path):

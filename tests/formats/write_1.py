@@ -4,7 +4,6 @@ mkdir released && git archive e36439a wds_stages | tar -x -C released
 PYTHONPATH=released python tests/formats/write_1.py
 """
 
-import json
 import os
 import pickle
 import shutil
@@ -17,11 +16,6 @@ import torch
 import wds_stages as ws
 
 OUT = Path(__file__).parent / "version-1"
-
-
-def write_lines(path, records):
-    lines = (f"{json.dumps(name)}: {json.dumps(record)}" for name, record in records.items())
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def pin(case, urls):
@@ -40,14 +34,15 @@ def pin(case, urls):
 def main(folder):
     OUT.mkdir(exist_ok=True)
     data = {name: pinned.write_data(folder, name) for name in pinned.DATA}
-    write_lines(OUT / "states.json", {name: pin(case, data[case.data]) for name, case in pinned.cases().items()})
+    pinned.write_lines(OUT / "states.json", {name: pin(case, data[case.data]) for name, case in pinned.cases().items()})
 
     objects = pinned.objects()
     (OUT / "objects.pickle").write_bytes(pickle.dumps(objects))
+    (OUT / "steps.pickle").write_bytes(pickle.dumps(pinned.steps()))
     torch.save(objects, OUT / "objects.pt")
     plain = ("shape", "step", "cost", "multiscale", "multigrid", "edges", "bands")  # the rest hold NumPy arrays
     torch.save({name: objects[name] for name in plain}, OUT / "weights-only.pt")
-    write_lines(OUT / "objects.json", {name: pinned.behaviour(thing) for name, thing in objects.items()})
+    pinned.write_lines(OUT / "objects.json", {name: pinned.behaviour(thing) for name, thing in objects.items()})
     for name, buckets in pinned.buckets().items():
         buckets.save(OUT / f"buckets-{name}.json")
 

@@ -59,6 +59,9 @@ class Stage:
             if any((given := getattr(self, name)) is maker for maker in _MAKERS):
                 raise TypeError(f"{given.__name__} makes a {name}; call it, as in {name}={given.__name__}(...)")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(_as_released(**state)) if "handler" in state else state)
+
     @property
     def handler(self) -> Handler:
         """Where no source offers one."""
@@ -197,3 +200,14 @@ def multigrid_batched(
         multigrid_batched(Multigrid(Shape(224, 224, 16), 8, milestones=[0, 4000, 6500]), transform=fit_video())
     """
     return Stage(StepScheduleRule(schedule, seed, remainder), transform, collate, seed, handler)
+
+
+def _as_released(rule: Any, measure: Any, buffer_bytes: int, handler: Handler, **rest: Any) -> Stage:
+    """The stage that the first release pickled with these fields. Its default handler gave way to a source's."""
+    rest |= {"remainder": rule.remainder, "handler": None if handler is reraise_exception else handler}
+    if hasattr(rule, "schedule"):
+        return (multigrid_batched if rule.continuous else multiscale_batched)(rule.schedule, **rest)
+    limits = rule.capacity
+    rest |= {"batch_size": limits.batch_size, "budget": limits.budget, "batch_multiple": limits.multiple}
+    rest |= {"cost": limits.cost, "size": measure.spec, "size_id": measure.size_id}
+    return bucket_batched(rule.buckets, sync=rule.sync, buffer_bytes=buffer_bytes, **rest)

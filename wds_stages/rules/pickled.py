@@ -7,8 +7,11 @@ A pickle names a class by its module, and `torch.serialization.add_safe_globals`
 from __future__ import annotations
 
 import sys
+from types import SimpleNamespace
 
-from ..core import cost, shape, step
+from ..core import cost, errors, shape, step
+from ..plans import share
+from . import rule
 from .buckets import aspect, length, video
 from .schedules import multigrid, multiscale
 
@@ -29,3 +32,6 @@ def keep_released_names() -> None:
         sys.modules[f"{__package__}.{name}"] = sys.modules[classes[0].__module__]
         for each in classes:
             each.__module__ = f"{__package__}.{name}"
+    sys.modules.update({f"{__package__}.errors": errors, f"{__package__}.share": share})
+    # A released stage is made again from its settings, so its rule need only hold them.
+    vars(rule).update(BucketRule=SimpleNamespace, ScheduleRule=SimpleNamespace)
