@@ -134,6 +134,11 @@ class Collect(list):
         return True
 
 
+def take_over(environment, worker):
+    """For `worker_init_fn`."""
+    os.environ.update(environment)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -177,7 +177,9 @@ def test_speech_pads_no_more_than_lhotse(table, lhotse):
     assert 1 - sum(lengths) / sum(len(batch["size"]) * batch["__shape__"].length for batch in batches) <= lhotse
 
 
-@pytest.mark.parametrize(("workers", "method"), [(0, None), (1, "fork"), (3, "fork"), (1, "spawn"), (3, "forkserver")])
+@pytest.mark.parametrize(
+    ("workers", "method"), [(0, None), (1, "fork"), (3, "fork"), (1, "forkserver"), (3, "forkserver")]
+)
 def test_every_photo_once(photo_shards, workers, method):
     buckets = ws.AspectBuckets.for_area(128 * 128, min_side=64, max_side=256, step=32)
     stage = ws.bucket_batched(buckets, batch_size=8, transform=ws.fit_image(output="tensor"))

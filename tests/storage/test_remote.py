@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gzip
 import itertools
 import os
@@ -19,6 +20,7 @@ from tests.helpers import (
     real_keys,
     streamed,
     summary,
+    take_over,
     tar_bytes,
     write_samples,
 )
@@ -208,16 +210,18 @@ def test_an_object_replaced_under_the_same_size_and_headers_is_an_error(s3, tmp_
 
 
 @pytest.mark.xdist_group("s3")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_s3_planned_and_streamed(s3, shards, method):
     for url in shards:
         s3.put(url, f"data/{method}/{Path(url).name}")
     pattern = f"s3://data/{method}/part-{{000..005}}.tar"
-    assert epoch(pattern, 2, multiprocessing_context=method) == epoch(shards)
+    # A fork server has the environment of its first use.
+    options = {"multiprocessing_context": method, "worker_init_fn": functools.partial(take_over, dict(os.environ))}
+    assert epoch(pattern, 2, **options) == epoch(shards)
     assert epoch(f"s3://data/{method}") == epoch(f"s3://data/{method}/*.tar") == epoch(shards)
     ours = wds.DataPipeline(wds.SimpleShardList(pattern), wds.split_by_worker, ws.tar_samples())
     for source in (ours, streamed(pattern)):
-        loader = ws.WebLoader(source.compose(image_stage()), num_workers=1, multiprocessing_context=method)
+        loader = ws.WebLoader(source.compose(image_stage()), num_workers=1, **options)
         assert sorted(real_keys(loader)) == all_keys(86)
     with pytest.raises(ws.ShardError, match=r"s3://data/none\.tar cannot be opened"):
         epoch("s3://data/none.tar")
