@@ -115,9 +115,7 @@ class Draw(random.Random):
         if not names:
             return whole
         parts = {name: {key: n for key, n in whole.times.items() if langs[key] == name} for name in names}
-        # The order within a group follows block_size, so a state is refused under another.
-        text = whole.text.format("").replace("[later]", "[0]")
-        return self.mix(f"{text}.group_by('lang')", parts)
+        return self.mix(f"{whole.text.format('')}.group_by('lang')", parts)
 
     def mix(self, text, parts):
         """`parts` holds each part's passes, by key."""

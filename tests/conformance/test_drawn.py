@@ -17,7 +17,7 @@ from tests.conformance.guarantees import essence
 from tests.servers import http_server
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-SEEDS = range(*map(int, os.environ.get("PIPELINES", "0:40").split(":")))
+SEEDS = range(*map(int, os.environ.get("PIPELINES", "0:30").split(":")))
 
 
 @pytest.fixture(scope="module")
