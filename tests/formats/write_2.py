@@ -1,0 +1,54 @@
+"""Writes the fixtures of version 2: `python -m tests.formats.write_2`.
+
+It adds what is missing. With `--again` it replaces them all, which is right only while no user can have stored a
+state of this planner. After that, a change to a plan needs a new `PLANNER`, with the old one kept.
+"""
+
+import functools
+import json
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.formats import pinned, pinned_2
+
+OUT = Path(__file__).parent / "version-2"
+
+
+def pin(case, data):
+    state, pins = None, []
+    for leg, (ranks, steps) in enumerate(case.legs):
+        _, state = pinned.take(case.loaders(data, leg, ranks), state, steps)
+        rest, _ = pinned.take(case.loaders(data, leg, ranks), state)
+        assert state["steps"] and rest[0], "the state must lie within its epoch"
+        pins.append({"state": state, "rest": pinned.outcome(rest)})
+    return pins
+
+
+def add(path, things, make):
+    records = json.loads(path.read_text()) if path.exists() else {}
+    pinned.write_lines(path, {name: records.get(name) or make(thing) for name, thing in things.items()})
+
+
+def main(folder):
+    OUT.mkdir(exist_ok=True)
+    data = functools.cache(functools.partial(pinned.write_data, folder))
+    add(OUT / "states.json", pinned_2.cases(), lambda case: pin(case, data))
+    add(OUT / "objects.json", pinned_2.objects(), pinned_2.behaviour)
+    for name, thing in pinned_2.objects().items():
+        if not (path := OUT / f"{name}.pickle").exists():
+            path.write_bytes(pickle.dumps(thing))
+    for name, buckets in pinned_2.buckets().items():
+        if not (path := OUT / f"buckets-{name}.json").exists():
+            buckets.save(path)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["--again"]:
+        shutil.rmtree(OUT)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["WDS_STAGES_CACHE"] = scratch
+        main(Path(scratch))
