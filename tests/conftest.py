@@ -45,11 +45,17 @@ def loopback_only():
     assert not hosts, f"requests were about to go to {hosts}"
 
 
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    """Apart from pytest's own folders, which it lists to make each new one."""
+    return tmp_path_factory.mktemp("caches")
+
+
 @pytest.fixture(autouse=True)
-def own_environment(tmp_path_factory):
+def own_environment(caches):
     """Each test has its own cache, and its limits end with it."""
     before = dict(os.environ)
-    os.environ["WDS_STAGES_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["WDS_STAGES_CACHE"] = tempfile.mkdtemp(dir=caches)
     yield
     os.environ.clear()
     os.environ.update(before)
