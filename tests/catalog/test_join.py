@@ -206,7 +206,7 @@ def test_a_state_is_refused_for_other_samples_but_not_for_other_captions(urls, t
         ("a.csv", "key,txt\n,a cat\n", "a row with no 'key'"),
         ("a.csv", "key;n\n0001;1,200\n", "'1,200', which may be thousands or decimals"),
         ("a.csv", "key,txt\n", "has no rows"),
-        ("a.csv", "key,txt\n0001,café\n".encode("cp1252"), "save it as UTF-8"),
+        ("a.csv", "key,txt\n0001,café\n".encode("cp1252"), "save it as UTF-8. In Excel .*CSV UTF-8"),
         ("a.jsonl", '{"key": "1"}\n{"key": ', "line 2, is not JSON"),
         ("a.jsonl", '{"key": 1.5}', "keys of type double"),
         ("a.parquet", "key\n", "a.parquet cannot be read"),
@@ -261,6 +261,27 @@ def test_stray_spaces_and_cells_that_are_no_numbers(tmp_path):
     (path := tmp_path / "rated.csv").write_text("key,lang,a,b\nx,en ,\N{MINUS SIGN}1.5,1\ny,de,2 ,#DIV/0!\nz,de,3,3\n")
     with pytest.warns(UserWarning, match="column 'b' is mostly numbers, but is read as text because of '#div/0!'"):
         assert lookup.Table(path, "key", {}).records(["x"]) == [{"lang": "en", "a": -1.5, "b": "1"}]
+
+
+@pytest.mark.parametrize("block_size", [None, 5])
+@pytest.mark.parametrize("form", [json.dumps, dict])
+def test_paths_lead_into_joined_documents_and_not_into_those_that_they_replace(tmp_path, form, block_size):
+    urls = write_samples(tmp_path, [{"json": b'{"n": 9, "old": 1}', "cls": b"%d" % (n % 2)} for n in range(12)], 3)
+    rows = [{"key": f"{n:04d}", "json": form({"n": n}), "meta": form({"lang": "ab"[n < 4]})} for n in range(12)]
+    shards = ws.IndexedShards(urls, block_size=block_size).join(table(rows))
+    for text, count in (("json.n = 9", 1), ("N < 6 AND cls = 1", 3), ("meta.lang = 'b'", 4)):
+        assert len(shards.where(text)) == count
+    assert len(shards.where(lambda row: row.n < 2, fields=["n"])) == 2
+    assert list(shards.group_by("json.n")) == list(range(12))
+    for name in ("old", "json.old", "meta.lnag"):
+        with pytest.raises(ValueError, match=r"unknown column .*meta"):
+            len(shards.where(f"{name} IS NULL"))
+
+
+def test_a_joined_document_that_is_not_json_goes_to_the_handler(urls):
+    rows = [{"key": row["key"], "json": "{" if row["key"] == "0003" else '{"n": 1}'} for row in ROWS]
+    with pytest.raises(ws.SampleError, match=r"sample 0003 .* joined 'json' that is not JSON"):
+        len(ws.IndexedShards(urls).join(table(rows)).where("n = 1"))
 
 
 def test_keys_with_one_hash_are_told_apart(monkeypatch):

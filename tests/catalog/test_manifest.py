@@ -207,6 +207,17 @@ def test_a_manifest_that_cannot_be_used_says_why(urls, manifest, monkeypatch, ca
     assert re.search(r"ends in .wsset.*\n.*holds no commands", capsys.readouterr().err)
 
 
+def test_it_may_be_written_and_read_through_links(urls, manifest, tmp_path):
+    (tmp_path / "deep/x/y").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("deep/x/y")
+    assert index(*urls, "--manifest", tmp_path / "link/far.wsset") == 0
+    (tmp_path / "short.wsset").symlink_to(manifest)
+    for name in ("link/far.wsset", "deep/x/y/far.wsset", "short.wsset"):
+        assert keys(ws.IndexedShards(tmp_path / name)) == all_keys(40)
+    manifest.symlink_to(manifest.rename(tmp_path / "deep/blob"))  # as the Hub's cache keeps files
+    assert keys(ws.IndexedShards(manifest)) == all_keys(40)
+
+
 def test_the_stored_manifest_of_version_1_opens():
     stored = file.Manifest(str(Path(__file__).parent.parent / "formats/manifest-1.wsset"), {})
     shards, sides = ws.IndexedShards(stored.url), [SIZES[n * n % 11 % len(SIZES)] for n in range(40)]

@@ -213,6 +213,15 @@ def test_a_split_is_by_key_alone(urls):
             train.split(*fractions)
 
 
+def test_a_part_splits_again_in_the_fractions_asked(tmp_path):
+    shards = ws.IndexedShards(write_samples(tmp_path, [{"cls": b"1"}] * 2000))
+    rest, test = shards.split(0.8, 0.2)
+    for parent in (rest, test, test.where("cls = 1").group_by("cls")[1], rest.split(0.5, 0.5)[1], ws.mix({"t": test})):
+        first, second = parent.split(0.8, 0.2)
+        assert len(first) + len(second) == len(parent)
+        assert len(second) / len(parent) == pytest.approx(0.2, abs=0.06)
+
+
 @pytest.mark.parametrize("form", ["{:09d}", "train/n{:08d}_a_long_ending"])
 def test_the_hash_of_keys_is_even_and_fresh_for_each_seed(form):
     keys = Text.of(form.format(n) for n in range(100_000))

@@ -31,14 +31,15 @@ class JsonField:
     """
 
     path: str
+    in_json: bool = True  # False where a join has replaced the field "json"
 
     @property
     def column(self) -> str:
-        return f"json {self.path}"
+        return f"json {self.path}" if self.in_json else f"field {self.path}"
 
     def __call__(self, sample: dict[str, Any]) -> Any:
         parsed: dict[str, Any] = {}
-        value = json_value(sample, f"json.{self.path}", parsed)
+        value = json_value(sample, f"json.{self.path}", parsed) if self.in_json else None
         if value is None and self.path in sample and extension(self.path) in BY_ENDING:
             return True
         if value is None:

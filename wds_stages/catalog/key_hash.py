@@ -18,24 +18,24 @@ def hash_keys(keys: Text, seed: int) -> Array:
     [17460717883360451685, 1346189517726367234]
     """
     hashes = np.empty(len(keys), np.uint64)
-    begun = _mixed(np.array([(seed + 0x9E3779B97F4A7C15) % 2**64], np.uint64))
+    begun = mixed(np.array([(seed + 0x9E3779B97F4A7C15) % 2**64], np.uint64))
     for first in range(0, len(keys), _AT_ONCE):
         bounds = keys.bounds[first : first + _AT_ONCE + 1]
         padded = np.concatenate([keys.data[bounds[0] : bounds[-1]], np.zeros(8, np.uint8)])
         words = np.ndarray(len(padded) - 7, "<u8", padded.data, strides=1)  # the one that starts at each byte
         rows, places, left = np.arange(len(bounds) - 1), bounds[:-1] - bounds[0], np.diff(bounds)
-        states = _mixed(begun + left.astype(np.uint64))
+        states = mixed(begun + left.astype(np.uint64))
         while len(rows):
-            states = _mixed(states ^ (words[places] & _FIRST_BYTES[np.minimum(left, 8)]))
+            states = mixed(states ^ (words[places] & _FIRST_BYTES[np.minimum(left, 8)]))
             hashes[first + rows] = states
             longer = np.flatnonzero(left > 8)
             rows, places, left, states = rows[longer], places[longer] + 8, left[longer] - 8, states[longer]
     return hashes
 
 
-def _mixed(values: Array) -> Array:
+def mixed(values: Array) -> Array:
     """The last steps of SplitMix64."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    mixed: Array = values ^ (values >> np.uint64(31))
-    return mixed
+    result: Array = values ^ (values >> np.uint64(31))
+    return result

@@ -9,6 +9,7 @@ import numpy as np
 from ..core.naming import shown
 from ..core.shape import Array, Shape
 from .columns import DEFAULT_COLUMNS, KEYS, JsonField
+from .inner_values import InnerValues, path_into
 from .problems import Problems
 from .reader import Reader
 from .source import Block, Cut, Request, Source
@@ -28,11 +29,19 @@ class Rows:
         self._sizes: dict[str, list[Numbers]] = {}
 
     def fields(self, names: Sequence[str]) -> list[Values]:
-        """A joined column, else a value in the sample. "json.score" is never a joined one."""
-        stored = [name for name in names if name not in self.source.joined]
-        columns = [JsonField(name.removeprefix("json.")) for name in stored]
-        found = dict(zip(stored, self.source.columns(self._cut, columns) if columns else ()))
-        return [found[name] if name in found else self.source.joined_column(self._cut, name) for name in names]
+        """A joined column, else a value inside one, else a value in the sample."""
+        source, found = self.source, dict[str, Values]()
+        for name in names:
+            if name in source.joined:
+                found[name] = source.joined_column(self._cut, name)
+            elif inside := path_into(source.joined, name):
+                values = InnerValues.at(source.joined_column(self._cut, inside[0]), *inside)
+                if inside[1] == name or not values.is_blank():  # else it may be a field of its own, as "cls" is
+                    found[name] = values
+        if stored := [name for name in names if name not in found]:
+            columns = [JsonField(name.removeprefix("json."), "json" not in source.joined) for name in stored]
+            found.update(zip(stored, source.columns(self._cut, columns)))
+        return [found[name] for name in names]
 
     def built_in(self, name: str) -> Values:
         if name == "key":

@@ -152,6 +152,10 @@ class Source(ABC):
         """The names of the fields that `complete` adds."""
         return ()
 
+    def splits(self, seed: int) -> int:
+        """How many times it has been split with this seed."""
+        return 0
+
     def joined_column(self, cut: Cut, name: str) -> Values:
         """One of those, with a value for every row of the block."""
         raise KeyError(name)
@@ -201,6 +205,9 @@ class Wrapper(Source):
     @property
     def joined(self) -> Sequence[str]:
         return self.inner.joined
+
+    def splits(self, seed: int) -> int:
+        return self.inner.splits(seed)
 
     def joined_column(self, cut: Cut, name: str) -> Values:
         return self.inner.joined_column(cut, name)

@@ -12,10 +12,11 @@ import numpy as np
 
 from ..media.kinds import BY_ENDING, extension
 from .columns import JsonField
+from .inner_values import path_into
 from .reader import Reader
-from .rows import BUILT_IN
+from .rows import BUILT_IN, Rows
 from .shard_list import ShardList
-from .source import Source
+from .source import Request, Source
 from .stored import Stored
 
 _SAMPLED, _LISTED, _LEVELS = 8, 60, 3
@@ -31,15 +32,17 @@ class Vocabulary:
     def __init__(self, source: Source) -> None:
         leaves = [leaf.source for leaf in source.leaves()]
         self._joined = [name for leaf in leaves for name in leaf.joined]
-        self._parts: list[Source] = [Stored(shards) for shards in dict.fromkeys(leaf.shards for leaf in leaves)]
+        self._joins = [leaf for leaf in leaves if leaf.joined]
+        stored = dict.fromkeys(leaf.shards for leaf in leaves if "json" not in leaf.joined)
+        self._parts: list[Source] = [Stored(shards) for shards in stored]
         self._found: set[str] = set()
         self._spellings: dict[str, str | None] = {}
         self._seen: list[str] | None = None
 
     def has(self, name: str) -> bool:
         """For a field that is None throughout a block."""
-        path = name.removeprefix("json.")
-        if name not in self._found and (path in self.names() or any(self._holds(part, path) for part in self._parts)):
+        path, parts = name.removeprefix("json."), [*self._parts, *(j for j in self._joins if path_into(j.joined, name))]
+        if name not in self._found and (path in self.names() or any(self._holds(part, name) for part in parts)):
             self._found.add(name)
         return name in self._found
 
@@ -58,6 +61,8 @@ class Vocabulary:
 
         if name.startswith("json.") or name in self._joined or any(each.holds(field) for each in lists):
             return name
+        if path_into(self._joined, name):
+            return in_any_case(name, self.names())
         if any(found(each, _spread(each, 1)) for each in lists):
             return name
         if (spelt := in_any_case(name, self.names())) in self.names():
@@ -71,7 +76,7 @@ class Vocabulary:
     def names(self) -> list[str]:
         """The joined columns, and the fields and JSON paths of a few samples."""
         if self._seen is None:
-            names, parts = [*self._joined], self._parts[:_SAMPLED]
+            names, parts = [*self._joined], [*self._joins[: _SAMPLED // 2], *self._parts][:_SAMPLED]
             names += [
                 name for part in parts for sample in _some(part, _SAMPLED // len(parts)) for name in _names(sample)
             ]
@@ -83,9 +88,9 @@ class Vocabulary:
         guess = "".join(f"did you mean {each!r}? " for each in difflib.get_close_matches(name, known, 1))
         return f"{guess}the known ones are {', '.join(known[:_LISTED])}" + " and more" * (len(known) > _LISTED)
 
-    def _holds(self, part: Source, path: str) -> bool:
+    def _holds(self, part: Source, name: str) -> bool:
         cuts = part.cuts(_BLOCK_SIZE)[:_BLOCKS]
-        return any(not part.columns(cut, [JsonField(path)])[0].is_blank() for cut in cuts)
+        return any(not Rows(part, cut, Request.bare()).fields([name])[0].is_blank() for cut in cuts)
 
 
 def in_any_case(name: str, known: Sequence[str]) -> str:
@@ -106,14 +111,16 @@ def _some(source: Source, count: int) -> Iterator[dict[str, Any]]:
     with contextlib.closing(Reader(shards)) as reader:
         for number in np.unique(np.linspace(0, shards.starts[-1] - 1, count).astype(np.int64)):
             if isinstance(sample := reader.read_one(*map(int, reader.locate(number))), dict):
+                source.complete(np.array([number]), [sample])
                 yield sample
 
 
 def _names(sample: dict[str, Any]) -> Iterator[str]:
     for field, data in sample.items():
-        if extension(field) == "json":
+        if extension(field) == "json" or isinstance(data, dict):
             with contextlib.suppress(ValueError, RecursionError):
-                yield from _paths(json.loads(data), "" if field == "json" else f"{field}.", _LEVELS)
+                document = json.loads(data) if isinstance(data, bytes) else data
+                yield from _paths(document, "" if field == "json" else f"{field}.", _LEVELS)
         elif not field.startswith("__") and extension(field) not in BY_ENDING:
             yield field
 

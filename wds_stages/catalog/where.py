@@ -14,7 +14,7 @@ import numpy as np
 from ..core.checks import positive, whole
 from ..core.naming import sample_name, shown
 from ..core.shape import Array, Shape
-from .key_hash import hash_keys
+from .key_hash import hash_keys, mixed
 from .rows import BUILT_IN, Rows
 from .source import Block, Cut, Request, Source, Wrapper
 from .sql import Expression
@@ -33,6 +33,9 @@ class Test(ABC):
     def key(self) -> Any:
         """Plain values that settle its answers; None if there are none."""
 
+    def splits(self, seed: int) -> bool:
+        return False
+
 
 class Filtered(Wrapper):
     def __init__(self, inner: Source, test: Test) -> None:
@@ -42,6 +45,9 @@ class Filtered(Wrapper):
     def key(self) -> Any:
         keys = [self.inner.key(), self._test.key(), *([shown(self.shards.url(0))] if self._test.by_place else [])]
         return None if None in keys else keys
+
+    def splits(self, seed: int) -> int:
+        return self.inner.splits(seed) + self._test.splits(seed)
 
     def block(self, cut: Cut, request: Request) -> Block:
         rows = Rows(self.inner, cut, request)
@@ -240,6 +246,12 @@ class Share(Test):
     def key(self) -> Any:
         return ["split", self.start, self.stop, self.seed]
 
+    def splits(self, seed: int) -> bool:
+        return seed == self.seed
+
     def judge(self, rows: Rows) -> tuple[Array, Mapping[int, str]]:
-        places = (hash_keys(rows.built_in("key").text(), self.seed)[rows.members] >> np.uint64(11)) / 2**53
+        hashes = hash_keys(rows.built_in("key").text(), self.seed)[rows.members]
+        for _ in range(rows.source.splits(self.seed)):  # each of those left only one span of the hashes
+            hashes = mixed(hashes)
+        places = (hashes >> np.uint64(11)) / 2**53
         return rows.members[(self.start <= places) & (places < self.stop)], {}

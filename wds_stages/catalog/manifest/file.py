@@ -21,7 +21,7 @@ from ...storage.urls import local_path
 from ..columns import Column
 from ..values import pyarrow
 from . import layout
-from .places import resolve
+from .places import origin, resolve
 
 VERSION = 1
 HEADER = "wds-stages manifest"
@@ -73,6 +73,7 @@ class Manifest:
             inside = (self.counts >= 0) & (self._starts >= 0) & (self._starts + self.counts <= self._edges[-1])
             if not inside.all() or {len(each) for each in self._shards} != {len(self.counts)}:
                 raise ValueError("its shards and its rows disagree")
+            self._origin = origin(self.url, self.listed(0).path)
         pyarrow().default_memory_pool().release_unused()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -87,10 +88,10 @@ class Manifest:
         return values
 
     def shard_url(self, number: int) -> str:
-        return resolve(self.listed(number).path, self.url)
+        return resolve(self.listed(number).path, self._origin)
 
     def shard_urls(self) -> list[str]:
-        return [resolve(path, self.url) for path in self.of_all("path")]
+        return [resolve(path, self._origin) for path in self.of_all("path")]
 
     def stored_shards(self) -> Array:
         """The shards' numbers, in the order in which they are quickest to read."""

@@ -41,7 +41,11 @@ def relative(shard: str, manifest: str) -> str:
             "name the shard by its path, or by a plain URL"
         )
     if host == own_host:
-        return "./" * (":" in (name := posixpath.relpath(path, posixpath.dirname(own_path)))) + name
+        name = posixpath.relpath(path, folder := posixpath.dirname(own_path))
+        if not host and name.startswith("../"):  # which leads elsewhere from a link than from its target
+            real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+            name = posixpath.relpath(real, os.path.realpath(folder))
+        return "./" * (":" in name) + name
     if not host:
         raise ValueError(f"{shown(manifest)} cannot list the local shard {shard}; write it beside them and upload both")
     return shard
@@ -56,7 +60,17 @@ def resolve(name: str, manifest: str) -> str:
         return name
     if host.startswith("http"):
         name = quote(name)
-    return host + posixpath.normpath(posixpath.join(posixpath.dirname(path), name)) + query
+    folder = posixpath.dirname(path)
+    folder = os.path.realpath(folder) if not host and name.startswith(("../", "./../")) else folder
+    return host + posixpath.normpath(posixpath.join(folder, name)) + query
+
+
+def origin(manifest: str, name: str) -> str:
+    """What a manifest's shards are relative to, given one's name. For a link, that is the link if the shards lie
+    beside it, as in the Hub's cache, and else its target."""
+    if not os.path.islink(manifest) or os.path.exists(resolve(name, manifest)):
+        return manifest
+    return os.path.realpath(manifest)
 
 
 def with_ending(url: str, ending: str) -> str:

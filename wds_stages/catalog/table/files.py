@@ -59,7 +59,10 @@ def read_batches(url: str, options: Mapping[str, Any], on: str, sheets: Spreadsh
             with _text(url, options) as text:
                 yield from _json_lines(text, url, on) if "json" in form else sheets.read(text, shown(url))
     except UnicodeError as error:
-        raise ValueError(f"table {shown(url)} is not UTF-8 text ({error}); save it as UTF-8") from None
+        raise ValueError(
+            f"table {shown(url)} is not UTF-8 text ({error}), and nothing in it says what it is; save it as UTF-8. "
+            'In Excel that is Save As, with the type "CSV UTF-8" rather than "CSV"'
+        ) from None
     except (pyarrow().ArrowException, OSError) as error:
         raise ValueError(f"table {shown(url)} cannot be read ({error}); write it again") from error
 
