@@ -2,7 +2,7 @@
 
 A wave is the next run of samples in reading order. Only its shards' indexes are opened. Each shard is divided into
 cells, and a cell that holds one of the wave's samples is fetched with all else in it that the rank needs soon. The
-first waves are short and their cells small, so that the first batch comes quickly.
+first wave is short and its cells small, so that the first batch comes quickly.
 """
 
 from __future__ import annotations
@@ -24,8 +24,8 @@ WAVE_BYTES, HORIZON_BYTES = 128 << 20, 1 << 30
 _WAVE_SAMPLES, _HORIZON_SAMPLES = 1 << 14, 1 << 17
 _FIRST_SAMPLES, _GROWTH = 16, 4
 _CELLS = (8 << 20, 2 << 20, 512 << 10, 128 << 10, 1)
-# The first waves fetch only this much before it is needed. The work on them hides the wait for the first large one.
-_SMALL_WAVES, _EARLY_BYTES = 2, 12 << 20
+# The first wave fetches only this much before it is needed. A second small one would cost more than the wait it hides.
+_FIRST_EARLY = 1 << 20
 # Each gap that is fetched saves a request. The narrowest are, up to this share of the bytes used.
 _WASTE = 0.06
 _HEADERS = 8 << 10  # the most that lies between neighbours and still counts as theirs
@@ -71,7 +71,7 @@ class Waves:
         self._numbers, self._shards, self._remote_only = share.indices, shards, remote_only
         self._taken = np.zeros(len(share.indices), bool)
         self._count = max(_FIRST_SAMPLES, int(share.bounds[min(workers, len(share))]))
-        self._made = self.stop = self.fetched = self.wasted = 0
+        self.stop = self.fetched = self.wasted = 0
 
     @property
     def ended(self) -> bool:
@@ -95,11 +95,11 @@ class Waves:
         samples = samples.at(np.flatnonzero(near & ~self._taken[samples.places]))
         samples = samples.at(np.lexsort((samples.starts, samples.shards)))
 
-        early = _EARLY_BYTES if self._made < _SMALL_WAVES else HORIZON_BYTES
+        early = HORIZON_BYTES if self.stop else _FIRST_EARLY
         wave = self._joined(*_in_cells(samples, stop, early), stop)
         self._taken[wave.places] = True
         self._count = max(1, min(_GROWTH * (stop - self.stop), WAVE_BYTES // usual))
-        self._made, self.stop = self._made + 1, stop
+        self.stop = stop
         return wave
 
     def _shard_of(self, places: Array) -> Array:

@@ -109,7 +109,8 @@ class Spool:
                 path = self._path(self._ranges.pop(number))
                 if fetching := self._own.pop(number, None):
                     fetching.cancel()
-                    fetching.add_done_callback(partial(_remove, path))
+                    # Freeing a large file's pages takes long enough to hold up a batch.
+                    self._urgent.submit(fetching.add_done_callback, partial(_remove, path))
 
     def _samples(self, part: Range, positions: list[int], coming: Future[None] | None) -> Sequence[Any]:
         try:
