@@ -25,7 +25,7 @@ _WAVE_SAMPLES, _HORIZON_SAMPLES = 1 << 14, 1 << 17
 _FIRST_SAMPLES, _GROWTH = 16, 4
 _CELLS = (8 << 20, 2 << 20, 512 << 10, 128 << 10, 1)
 # The first wave fetches only this much before it is needed. A second small one would cost more than the wait it hides.
-_FIRST_EARLY = 1 << 20
+_FIRST_EARLY = 12 << 20
 # Each gap that is fetched saves a request. The narrowest are, up to this share of the bytes used.
 _WASTE = 0.06
 _HEADERS = 8 << 10  # the most that lies between neighbours and still counts as theirs
