@@ -42,7 +42,7 @@ def test_it_learns_and_a_resumed_run_ends_with_the_same_weights(folder, name):
         return output, list(map(float, losses)), weights(folder / "checkpoints")
 
     output, losses, whole = launch()
-    assert len(losses) == 3 and losses[-1] < 0.8 * losses[0], output
+    assert len(losses) == 3 and losses[-1] < (0.8 if name == "transformers" else 0.5) * losses[0], output
     assert name != "lightning" or output.count("on 18 validation pictures") == 3
     shutil.rmtree(folder / "checkpoints")
     stopped = launch("--stop", stop)[2]
