@@ -53,6 +53,12 @@ def test_sound_shards_pass_and_leave_no_table(check, shards):
     assert check(*shards) == (0, "checked 86 samples in 6 shards: 0 bad\n", None)
 
 
+def test_the_table_of_sound_shards_joins_and_leaves_all_in(check, shards):
+    assert check(*shards, "-o", "bad.jsonl")[0] == 0
+    kept = ws.IndexedShards(shards).join("bad.jsonl", missing="none").where("bad_reason IS NULL")
+    assert sorted(sample["__key__"] for sample in kept) == all_keys(86)
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_each_kind_of_fault_is_listed_and_the_printed_recipe_leaves_them_out(check, workers):
     samples = image_samples(40)

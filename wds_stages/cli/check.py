@@ -101,6 +101,8 @@ def _write(path: Path, bad: Sequence[Bad]) -> None:
         for each in {each[:2]: each for each in bad}.values():
             row = {"key": each.key, "bad_shard": each.shard, "bad_reason": _printable(each.problem)}
             file.write(json.dumps(row).encode() + b"\n")
+        if not bad:  # only a row can name the columns, and no sample's key ends in a dot
+            file.write(json.dumps({"key": ".", "bad_shard": None, "bad_reason": None}).encode() + b"\n")
 
 
 def _recipe(path: str, entries: Sequence[Entry], bad: Sequence[Bad]) -> str:
