@@ -179,17 +179,19 @@ class ShardTrainerMixin(_Trainer):  # type: ignore[misc]
         dataloader.set_epoch(0)
         length = len(dataloader)
         epochs, updates, examples, _, batch_size, _, steps = super().set_initial_training_values(args, dataloader)
-        if self._checkpoint is not None:
-            taken = self._resume(dataloader, self._checkpoint)
-            # With another world size or batch size, the steps taken say nothing of the epochs that are left.
-            after = taken + math.ceil((len(dataloader) - dataloader.step) / args.gradient_accumulation_steps)
-            if args.max_steps > 0:
-                epochs = dataloader.epoch + 1 + math.ceil(max(0, steps - after) / updates)
-            else:
-                steps = after + steps - (dataloader.epoch + 1) * updates
+        taken = 0 if self._checkpoint is None else self._resume(dataloader, self._checkpoint)
+        # With another world size or batch size, the steps taken say nothing of the epochs that are left.
+        group, later = args.gradient_accumulation_steps, dataloader.progress.later_lengths()
+        done, rest = (math.ceil(count / group) for count in (dataloader.step, len(dataloader) - dataloader.step))
+        if args.max_steps > 0:  # which ends the run, so where epochs differ, any bound on their number serves
+            epochs = dataloader.epoch + 1 + math.ceil(max(0, steps - taken - rest) / (1 if later else updates))
+        else:
+            shares = (min(1, args.num_train_epochs - epoch) for epoch in range(dataloader.epoch, epochs))
+            each = itertools.chain([done + rest], (math.ceil(n / group) for n in later or itertools.repeat(length)))
+            steps = taken - done + sum(math.ceil(round(share * count, 6)) for share, count in zip(shares, each))
         per_pass = len(dataloader.source) if isinstance(dataloader.source, PlannedDataset) else length
-        samples = round(examples / per_pass * length / updates * steps)
-        return epochs, updates, examples, samples, batch_size, length, steps
+        passes = args.num_train_epochs if later and args.max_steps <= 0 else length / per_pass * steps / updates
+        return epochs, updates, examples, round(examples * passes), batch_size, length, steps
 
     @staticmethod
     def _resume(loader: WebLoader, checkpoint: Path) -> int:
@@ -205,10 +207,12 @@ class ShardTrainerMixin(_Trainer):  # type: ignore[misc]
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         """Gives the epoch to go on with, which Trainer would work out from the global step."""
         place = super()._init_training_state(*args, **kwargs)
-        return place if self._train_loader is None or self._checkpoint is None else (self._train_loader.epoch, 0)
+        if self._train_loader is None:
+            return place
+        return int(self.state.epoch or 0) if self._checkpoint is None else self._train_loader.epoch, 0
 
     def _run_epoch(self, *args: Any, **arguments: Any) -> Any:
-        """Tells it this epoch's own length, which differs from the others' after a change of world size."""
+        """Tells it this epoch's own length, which a schedule or a change of world size may alter."""
         if (loader := self._train_loader) is not None:
             if self.state.global_step >= self.state.max_steps:
                 return None
@@ -285,6 +289,7 @@ class ShardTrainerMixin(_Trainer):  # type: ignore[misc]
             label=label,
             shifts=shifts,
             stock=isinstance(model, PreTrainedModel),
+            counts_padding="position_ids" in parameters and not any(map(_numbers_positions, model.modules())),
         )
 
     # Evaluation
@@ -378,6 +383,11 @@ def _is_ours(dataset: Any) -> bool:
     if isinstance(dataset, Mapping):
         return any(map(_is_ours, dataset.values()))
     return isinstance(dataset, wds.DataPipeline)
+
+
+def _numbers_positions(module: Any) -> bool:
+    """As RoBERTa and Qwen2-VL do, by rules of their own that skip padding."""
+    return hasattr(module, "create_position_ids_from_input_ids") or hasattr(module, "get_rope_index")
 
 
 def _stand_in() -> Any:

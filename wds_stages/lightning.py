@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import math
 import sys
 import warnings
+from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
 from .core.extras import need
@@ -41,11 +43,14 @@ else:
 class ExactResume(_Callback):
     """Makes a Trainer go on from a checkpoint at the batch after the last one that it took.
 
-    It also gives our datasets the Trainer's data-parallel rank. `ShardDataModule` adds it. Add it yourself if
-    you give Lightning a `ws.WebLoader` or a `ws.PlannedBatchSampler` in another way.
+    It also gives our datasets the Trainer's data-parallel rank, and the Trainer each epoch's length.
+    `ShardDataModule` adds it. Add it yourself if you give Lightning a `ws.WebLoader` or a `ws.PlannedBatchSampler`
+    in another way.
 
         Trainer(callbacks=[ExactResume()]).fit(model, loader, ckpt_path="last.ckpt")
     """
+
+    tells_lengths = True  # where no callback does, a loader whose epochs differ in length warns
 
     def __init__(self) -> None:
         self._states: list[Any] = []
@@ -74,15 +79,17 @@ class ExactResume(_Callback):
             return
         moved = self._load_states(trainer)
         for loader in _loaders(trainer):
-            if isinstance(sampler := getattr(getattr(loader, "batch_sampler", None), "sampler", 0), ResumableSampler):
+            if (sampler := _resumable_sampler(loader)) is not None:
                 sampler.resume(trainer.current_epoch, self._step)
                 moved = True
-        if moved:
+        if _follow_length(trainer) or moved:
             iter(trainer.fit_loop._data_fetcher)  # it may have fetched ahead, from the start of epoch 0
         self._step = None
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._load_states(trainer)
+        if _follow_length(trainer):
+            iter(trainer.fit_loop._data_fetcher)  # which takes up the new limits
 
     def _load_states(self, trainer: Any) -> bool:
         """Loads each in its own epoch, so never one that `limit_train_batches` has left behind. True if any was."""
@@ -105,8 +112,31 @@ def _follow(trainer: Any) -> None:
     follow_trainer((place["rank"], place["num_replicas"]))
 
 
+def _follow_length(trainer: Any) -> bool:
+    """Tells Lightning this epoch's length, which it reads only once. True if that has changed."""
+    loop, limit = trainer.fit_loop, trainer.limit_train_batches
+    combined = loop._combined_loader
+    limits = list(combined.limits)
+    for at, loader in enumerate(combined.flattened):
+        ours = isinstance(loader, WebLoader) or _resumable_sampler(loader) is not None
+        if ours and limits[at] != math.inf and (length := length_hint(loader)):
+            limits[at] = min(length, limit) if isinstance(limit, int) else max(1, int(length * limit))
+    if limits == combined.limits:
+        return False
+    combined.limits = limits
+    loop.max_batches = min(limits) if combined._mode == "min_size" else max(limits)
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch not in (None, math.inf):
+        trainer.val_check_batch = max(1, int(loop.max_batches * trainer.val_check_interval))
+    return True
+
+
 def _loaders(trainer: Any) -> list[Any]:
     return list(_PACKAGES[0].utilities.CombinedLoader(trainer.train_dataloader).flattened)
+
+
+def _resumable_sampler(loader: Any) -> ResumableSampler | None:
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    return sampler if isinstance(sampler, ResumableSampler) else None
 
 
 def _settle_counters(loop: dict[str, Any]) -> int:

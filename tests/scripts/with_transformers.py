@@ -1,12 +1,16 @@
 """Jobs for ShardTrainer, on two ranks or in the tests' own process."""
 
+import collections
 import contextlib
 import logging
+import warnings
 from functools import partial
 
 import numpy as np
 import torch
 import transformers
+from accelerate.data_loader import prepare_data_loader
+from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainingArguments
 
 import wds_stages as ws
@@ -18,6 +22,7 @@ transformers.logging.set_verbosity(logging.ERROR)
 transformers.logging.disable_progress_bar()
 SMALL = {"vocab_size": VOCABULARY, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 RATE = 0.1
+PAD = ws.dict_collate_and_pad(["input_ids", "attention_mask"])
 
 
 def model_of(kind, dropout=0.0):
@@ -56,8 +61,7 @@ def mixed(folder):
 
 
 def batched():
-    collate = ws.dict_collate_and_pad(["input_ids", "attention_mask"])
-    return ws.batched(4, transform=tokens_only, collate=collate, remainder="pad")
+    return ws.batched(4, transform=tokens_only, collate=PAD, remainder="pad")
 
 
 def packed(**options):
@@ -234,5 +238,40 @@ def stock_trainer(folder, out):
     return [real_keys(loader.base_dataloader), seen]
 
 
+def second_split(folder, out):
+    """For each way to the batches, whether it warns of lost samples."""
+    trainer = transformers.Trainer(model_of("llama"), arguments(out, remove_unused_columns=False))
+    accelerator, data = trainer.accelerator, token_data(folder, 2)
+
+    def first(batches):
+        return {"input_ids": batches[0]["input_ids"][:, :3]}
+
+    def stock(dataset, dispatch=True):
+        args = arguments(out, remove_unused_columns=False, accelerator_config={"dispatch_batches": dispatch})
+        return transformers.Trainer(model_of("llama"), args, first, dataset).get_train_dataloader()
+
+    def sampled(**place):
+        sampler = ws.PlannedBatchSampler(16, ws.batched(2), **place)
+        return DataLoader(collections.defaultdict(int), batch_sampler=sampler)
+
+    ways = {
+        "Trainer": stock(data),
+        "Trainer, not dispatched": stock(data, False),
+        "Trainer over a WebLoader": stock(ws.WebLoader(data)),
+        "prepared": accelerator.prepare(DataLoader(data, collate_fn=first)),
+        "prepared sampler": prepare_data_loader(sampled(), even_batches=False),
+        "sampler for one rank": prepare_data_loader(sampled(rank=0, world_size=1), even_batches=False),
+        "sampler": sampled(),
+        "WebLoader": accelerator.prepare(ws.WebLoader(data)),
+    }
+    warned = []
+    for name, loader in ways.items():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            list(loader)
+        warned += [name] * any("ShardTrainer" in str(each.message) for each in caught)
+    return warned
+
+
 if __name__ == "__main__":
-    run_jobs([gradients, resumed, evaluated, stages, with_trl, stock_trainer, tensor_parallel, sharded])
+    run_jobs([gradients, resumed, evaluated, stages, with_trl, stock_trainer, second_split, tensor_parallel, sharded])

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 import wds_stages as ws
 from tests.helpers import BUCKETS, all_keys, image_stage, real_keys, streamed
 from wds_stages import Shape, Sizes
+from wds_stages.rules.overlong import CHOICES
 
 
 def as_rank(rank, world_size):
@@ -103,6 +104,19 @@ def test_the_batch_sampler_follows_the_plan():
         ]
         assert [(b["index"].tolist(), b["real"].tolist(), b["shape"][0]) for b in loader] == expected
         assert len(loader) == len(plan)
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        *(ws.bucket_batched(ws.LengthBuckets(), budget=32, max_length=16, overlong=how) for how in CHOICES[1:]),
+        ws.pack_batched(16, rows=2),
+        ws.pack_batched(64, grid=ws.PatchGrid(16, max_patches=32)),
+    ],
+)
+def test_the_batch_sampler_refuses_what_indices_cannot_say(stage):
+    with pytest.raises(ValueError, match="cannot say what"):
+        ws.PlannedBatchSampler(Sizes(length=[9, 48]), stage)
 
 
 def test_scaled_lr_works_beside_a_scheduler():

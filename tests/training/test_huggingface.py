@@ -1,5 +1,6 @@
 import inspect
 import json
+from functools import partial
 
 import accelerate
 import numpy as np
@@ -129,6 +130,116 @@ def test_trainer_itself_batches_and_splits_again(jobs):
     (first, sizes), (second, _) = jobs["stock_trainer"]
     assert max(sizes) == 2
     assert len({*first, *second}) < COUNT / 2
+
+
+def test_a_second_split_is_warned_of_and_nothing_else(jobs):
+    trainers = ["Trainer", "Trainer, not dispatched", "Trainer over a WebLoader"]
+    assert jobs["second_split"] == [[*trainers, "prepared", "prepared sampler"]] * 2
+
+
+def eval_loss(model, urls, stage, out, decode=True):
+    data = ws.IndexedShards(urls)
+    return Trainer(model, arguments(out)).evaluate((data.decode() if decode else data).compose(stage))["eval_loss"]
+
+
+def sharp(kind):
+    """Its loss shows a wrong label, position or neighbour."""
+    model = model_of(kind)
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    return model
+
+
+def flattened(samples, **options):
+    samples = [each for row in samples for each in row] if isinstance(samples[0], list) else samples
+    return transformers.DataCollatorWithFlattening(**options)([{"input_ids": s["npy"].tolist()} for s in samples])
+
+
+def row_by_row(rows):
+    made = [flattened(row) for row in rows]
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+    return {name: pad([each[name][0] for each in made], padding_value=-100 * (name == "labels")) for name in made[0]}
+
+
+def without_repeats(rows):
+    return flattened([[sample for row in rows for sample in row if sample.get("__real__", True)]])
+
+
+@pytest.mark.parametrize("collate", [flattened, partial(flattened, return_seq_idx=True), row_by_row, without_repeats])
+def test_repeats_add_nothing_under_a_pack_collate_of_ones_own(folder, tmp_path, collate):
+    model, stage = sharp("gpt2"), ws.pack_batched(24, rows=8, remainder="pad", collate=collate)
+    assert not all(batch["__real__"].all() for batch in ws.IndexedShards(folder).decode().compose(stage))
+    assert eval_loss(model, folder, stage, tmp_path) == pytest.approx(plain_loss(model, all_keys(COUNT)).item())
+
+
+def test_a_plain_batch_may_be_flattened(folder, tmp_path):
+    model, stage = sharp("gpt2"), ws.batched(8, remainder="pad", collate=flattened)
+    assert eval_loss(model, folder, stage, tmp_path) == pytest.approx(plain_loss(model, all_keys(COUNT)).item())
+    data = ws.IndexedShards(folder).decode().compose(ws.batched(7, collate=flattened))
+    output = Trainer(model, arguments(tmp_path)).predict(data)
+    assert (len(output.keys), sorted(np.hstack(output.keys))) == (len(output.predictions), all_keys(COUNT))
+
+
+def test_repeats_that_cannot_be_found_in_their_row_are_refused(folder, tmp_path):
+    stage = ws.pack_batched(24, rows=8, remainder="pad", collate=partial(flattened, return_position_ids=False))
+    with pytest.raises(ValueError, match="seq_idx"):
+        eval_loss(model_of("llama"), folder, stage, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("keys", [["input_ids"], ["input_ids", "labels"]])
+def test_padding_on_the_left_changes_no_loss(folder, tmp_path, kind, keys):
+    model, stage = sharp(kind), token_stage(8, collate=ws.dict_collate_and_pad(keys, padding_side="left"))
+    assert eval_loss(model, folder, stage, tmp_path) == pytest.approx(plain_loss(model, all_keys(COUNT)).item())
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "decode"),
+    [
+        ("input_ids", {}, True),
+        ("input_ids", {"padding_side": "left", "pad_multiple": 16}, False),
+        (["input_ids.npy", "labels.npy"], {}, False),
+        (["npz.input_ids", "npz.labels"], {}, True),
+        ("npz.input_ids", {}, True),
+    ],
+)
+def test_stored_labels_are_used_however_the_collate_names_them(tmp_path, keys, options, decode):
+    rows = [{"input_ids": ids, "labels": np.where(np.arange(len(ids)) < 2, -100, ids)} for ids in map(tokens, range(5))]
+    stored = [{"npz": row} if "npz" in str(keys) else {f"{name}.npy": row[name] for name in row} for row in rows]
+    ws.write_shards(stored, f"{tmp_path}/shards/%d.tar")
+    model, counts = sharp("gpt2"), [len(row["labels"]) - 2 for row in rows]
+    alone = [model(**{name: torch.tensor(row[name])[None] for name in row}).loss.item() for row in rows]
+    stage = ws.batched(4, collate=ws.dict_collate_and_pad(keys, **options))  # the last batch's labels come stacked
+    loss = eval_loss(model, f"{tmp_path}/shards", stage, tmp_path, decode)
+    assert loss == pytest.approx(np.average(alone, weights=counts))
+
+
+def test_labels_that_fit_no_tokens_are_refused(folder, tmp_path):
+    stage = token_stage(8, collate=ws.dict_collate_and_pad("input_ids", max_length=4, truncate=True))
+    with pytest.raises(ValueError, match="name them too"):
+        eval_loss(model_of("llama"), folder, stage, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "epochs"),
+    [({"num_train_epochs": 3}, 3), ({"num_train_epochs": 2.5, "gradient_accumulation_steps": 2}, 2.5), ({}, 3)],
+)
+def test_epochs_of_different_lengths_are_whole_and_resume(folder, tmp_path, options, epochs):
+    """They take 4, 12 and 15 steps."""
+
+    def trainer(**more):
+        stage = ws.multiscale_batched(
+            ws.Progressive(32, 64, 2, steps=10, stages=2), transform=script.tokens_only, collate=script.PAD
+        )
+        args = arguments(tmp_path, lr_scheduler_type="linear", **options or {"max_steps": 31})
+        return Trainer(model_of("llama"), args, train_dataset=ws.IndexedShards(folder).decode().compose(stage), **more)
+
+    whole = trained(first := trainer())
+    keys = [key for step in whole["steps"] for key in step]
+    assert sorted(keys[: int(epochs) * COUNT]) == sorted(all_keys(COUNT) * int(epochs))
+    assert (first.state.epoch, first.state.max_steps) == (pytest.approx(epochs, abs=0.04), len(whole["steps"]))
+    before, rest = trained(trainer(callbacks=[StopAt(6)])), trained(trainer(), resume_from_checkpoint=True)
+    assert (before["steps"] + rest["steps"], rest["weights"]) == (whole["steps"], whole["weights"])
 
 
 def test_tensor_parallel_ranks_get_the_same_batches_and_predict_once(jobs):

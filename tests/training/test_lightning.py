@@ -8,7 +8,7 @@ import torch
 
 import wds_stages as ws
 from tests.helpers import ROOT, all_keys, real_keys, run, streamed
-from tests.scripts.with_lightning import Model, Notes, module, trainer_for
+from tests.scripts.with_lightning import Model, Notes, Rows, module, trainer_for
 from tests.training.tokens import job_results, token_data, token_shards, token_stage, tokens
 from wds_stages.lightning import ExactResume, ShardDataModule
 
@@ -273,6 +273,55 @@ def test_under_either_name_a_batch_reaches_the_models_own_hooks_whole(folder, pa
     outputs = trainer_for(package).predict(Hooked(), ShardDataModule(test=partial(token_data, folder, 6)))
     assert {output[:2] for output in outputs} == {(True, ws.Shape)}
     assert sum(output[2] for output in outputs) == COUNT
+
+
+class Changing:
+    """Epochs of 12, 4 and 4 steps, or with `longer`, of 4, 12 and 12."""
+
+    def __init__(self, longer):
+        self.sizes, self.change = ((6, 2), 4) if longer else ((2, 6), 12)
+
+    def at(self, step, seed=0):
+        return ws.Step(ws.Shape(), self.sizes[step >= self.change])
+
+
+def changing(folder, longer):
+    plain = token_stage(1)
+    stage = ws.multiscale_batched(Changing(longer), transform=plain.transform, collate=plain.collate)
+    return ws.IndexedShards(folder).decode().compose(stage)
+
+
+@pytest.mark.parametrize("longer", [True, False])
+def test_epochs_of_different_lengths_are_whole_validated_and_resume(folder, tmp_path, longer):
+    def fit(checkpoint=None, **options):
+        data = ShardDataModule(lambda: changing(folder, longer), partial(token_data, folder, 12))
+        (trainer := trainer_for(max_epochs=3, **options)).fit(model := Model(), data, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return model
+
+    whole = fit()
+    assert [keys_of(whole.seen, epoch=epoch) for epoch in range(3)] == [all_keys(COUNT)] * 3, "has fit_loop changed?"
+    assert [sorted(keys) for keys in whole.evaluated.values()] == [all_keys(COUNT)] * 3
+    for stop in (4, 12, 14):
+        assert fit(max_steps=stop).seen + fit(tmp_path / "last.ckpt").seen == whole.seen
+    assert len(fit(limit_train_batches=0.5).seen) == len(whole.seen) // 2
+
+
+def test_a_batch_samplers_epochs_may_differ_in_length_too():
+    sampler = ws.PlannedBatchSampler(COUNT, ws.multiscale_batched(Changing(True)))
+    loader = torch.utils.data.DataLoader(Rows(), batch_sampler=sampler)
+    trainer_for(max_epochs=2, callbacks=ExactResume()).fit(model := Model(), loader)
+    assert keys_of(model.seen, epoch=1) == all_keys(COUNT)
+
+
+@pytest.mark.parametrize(
+    ("options", "cut"),
+    [({}, True), ({"callbacks": ExactResume()}, False), ({"reload_dataloaders_every_n_epochs": 1}, False)],
+)
+def test_a_warning_comes_just_where_lightning_cuts_a_longer_epoch(folder, recwarn, options, cut):
+    trainer_for(max_epochs=2, **options).fit(model := Model(), ws.WebLoader(changing(folder, True)))
+    assert any("differ in length" in str(each.message) for each in recwarn) == cut
+    assert (keys_of(model.seen, epoch=1) != all_keys(COUNT)) == cut
 
 
 def test_lightnings_private_data_fetcher(folder):

@@ -13,6 +13,7 @@ import webdataset as wds
 from torch.utils.data import IterableDataset
 
 from ..core.checks import whole
+from ..execution.callers import caller, warn_of_second_split
 from ..execution.planned.dataset import PlannedDataset, flattened
 from ..execution.planned.pipes import keeps_count
 from ..execution.ranks import RankSplitter, detected_size
@@ -127,6 +128,8 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch. The epoch of a loaded state keeps its place."""
+        if isinstance(self.source, PlannedDataset):
+            warn_of_second_split(self.source.ranks)
         self.progress.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -161,8 +164,21 @@ class _ForLightning:
                 "wds_stages.lightning.ExactResume() to the Trainer",
                 stacklevel=2,
             )
+        if progress.later_lengths() and _lightning_reads_len_once():
+            warnings.warn(
+                "this schedule's epochs differ in length, and Lightning would cut all to the first one's; add the "
+                "callback wds_stages.lightning.ExactResume() to the Trainer",
+                stacklevel=2,
+            )
         progress.just_loaded = False
         progress.set_epoch(epoch)
+
+
+def _lightning_reads_len_once() -> bool:
+    loop = caller("lightning.pytorch.loops", "_FitLoop") or caller("pytorch_lightning.loops", "_FitLoop")
+    if loop is None or loop.trainer.reload_dataloaders_every_n_epochs == 1:
+        return False
+    return not any(getattr(callback, "tells_lengths", False) for callback in loop.trainer.callbacks)
 
 
 def _hang_warning(dataset: Any) -> str | None:

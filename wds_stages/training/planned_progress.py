@@ -55,6 +55,17 @@ class PlannedProgress(Progress):
         self._dataset.require_length()
         return self._dataset.length_of(self._stretch(self.start))
 
+    def later_lengths(self) -> Iterator[int] | None:
+        rule = self._dataset.shares.settings.rule
+        return None if rule.same_length or rule.epoch_steps(self.steps) else self._lengths_after(self.start)
+
+    def _lengths_after(self, start: Position) -> Iterator[int]:
+        dataset, stretch = self._dataset, self._stretch(start)
+        rank, world_size = dataset.ranks.get()
+        while True:
+            stretch = dataset.shares.course(stretch.end, world_size, self.steps).stretch(stretch.end, rank)[0]
+            yield dataset.length_of(stretch)
+
     def begin(self, epoch: int) -> None:
         self.move_to(Position(epoch))
 

@@ -37,7 +37,7 @@ class Part(NamedTuple):
         size = len(batch["__real__"])
         names = [(batch["__url__"][at], batch["__key__"][at]) for at in inputs.samples]
         # Packed tokens have outputs by row, and packed pictures may have them by sample.
-        by_row = "__row__" in batch and getattr(outputs.label_ids, "ndim", 2) > 1
+        by_row = inputs.packed and getattr(outputs.label_ids, "ndim", 2) > 1
         if by_row:
             count = len(next(value for value in inputs.keywords.values() if isinstance(value, torch.Tensor)))
             keys: list[list[Any]] = [[] for _ in range(count)]
@@ -82,6 +82,8 @@ class Gathered:
     def result(self, join: bool) -> tuple[Outputs, list[Any]]:
         """As NumPy arrays, with each row's key: sorted by shard and key, or with `join` False, a list of batches."""
         names = [name for part in self._parts for name in part.names]
+        if any(isinstance(key, list) for _, key in names):  # a flattened batch of one sample looks like any other
+            names = [(url, key if isinstance(key, list) else [key]) for url, key in names]
         if not self._parts:
             return Outputs(), []
         if not join:

@@ -51,6 +51,10 @@ class Progress(ABC):
     def batches(self, loader: Any) -> Iterator[Any]:
         """One pass. It reads its start at the first `next`, since Lightning calls `iter` before `set_epoch`."""
 
+    def later_lengths(self) -> Iterator[int] | None:
+        """Those of the epochs after this one; None if whole epochs are all as long."""
+        return None
+
     def parts(self) -> dict[str, dict[str, float]]:
         """For a mix, what was asked of each part."""
         return {}

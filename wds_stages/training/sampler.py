@@ -7,12 +7,14 @@ from collections.abc import Iterable, Iterator
 from torch.utils.data import Sampler
 
 from ..core.checks import whole
+from ..core.problem import Problem
 from ..core.shape import Shape, Sizes
+from ..execution.callers import warn_of_second_split
 from ..execution.planned.agreement import check_agreement
 from ..execution.ranks import Ranks
 from ..plans.share import Share
 from ..rules.plan_epoch import plan_population, population_of
-from ..rules.rule import HasRule, rule_of
+from ..rules.rule import HasRule, Rule, rule_of
 from .map_style import ResumableSampler, SplitByRank
 
 
@@ -35,6 +37,7 @@ class PlannedBatchSampler(ResumableSampler, SplitByRank, Sampler[list[tuple[int,
         seed: int = 0,
         shuffle: bool = True,
     ) -> None:
+        _require_whole_samples(rule_of(stage))
         self._settings, self._stage = rule_of(stage).settings(), stage
         self._population, self._ranks = population_of(sizes, None, seed, shuffle), Ranks(rank, world_size)
         self.epoch, self._agreed = 0, False
@@ -53,6 +56,7 @@ class PlannedBatchSampler(ResumableSampler, SplitByRank, Sampler[list[tuple[int,
         return len(self._share()[0])
 
     def __iter__(self) -> Iterator[list[tuple[int, Shape, bool]]]:
+        warn_of_second_split(self._ranks)
         share, checksum = self._share()
         if not self._agreed:
             facts = {"samples": len(self._population), "seed": self._population.seed, "plan": checksum}
@@ -68,3 +72,21 @@ class PlannedBatchSampler(ResumableSampler, SplitByRank, Sampler[list[tuple[int,
             plan = plan_population(self._population, self._stage, world_size, self.epoch)
             self._held = (self.epoch, rank, world_size), plan.share(rank), plan.checksum()
         return self._held[1:]
+
+
+def _require_whole_samples(rule: Rule) -> None:
+    try:
+        in_rows = rule.own_shape(Shape()) is not None
+    except Problem:
+        in_rows = True
+    if in_rows:
+        raise ValueError(
+            "PlannedBatchSampler gives one list of indices a batch, which cannot say what shares a row of a pack; "
+            "compose the stage onto ws.IndexedShards, or use bucket_batched"
+        )
+    if rule.cutting is not None:
+        raise ValueError(
+            "PlannedBatchSampler gives indices, which cannot say what part of a sample "
+            f"overlong={rule.cutting.choice!r} keeps; compose the stage onto ws.IndexedShards, or cut the samples in "
+            "your dataset and give their sizes"
+        )

@@ -24,6 +24,7 @@ from ...plans.population import BLOCK_SIZE, Recipe, Shuffle
 from ...plans.position import Position
 from ...rules.fixed import FixedRule
 from ...rules.plan_epoch import checked_shuffle
+from ..callers import warn_of_second_split
 from ..finish import HandlerStop
 from ..ranks import Ranks
 from ..run import CURRENT, Counts
@@ -76,6 +77,7 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
 
         It applies to this dataset and to those made from it.
         """
+        warn_of_second_split(self.ranks)  # accelerate calls this in the main process, as each pass begins
         self._epochs.set(whole("epoch", epoch, 0))
 
     @property
