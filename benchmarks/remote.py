@@ -122,7 +122,7 @@ def run(data, scratch):
                 time.sleep(0.1)
                 name = f"{kind}, {RANKS} ranks of 2 workers, {len(buckets.shapes)} buckets"
                 show(f"{name}: bytes over the data's", received.value / written.size, most=1.1)
-                show(f"{name}: samples a request", seen / requests.value, ".1f")
+                show(f"{name}: samples a request", seen / requests.value, ".1f", least=20)
 
             # One worker, so that the server and the fetching threads have the machine's other core.
             delay.value, fit = 0.03, ws.fit_image(output="tensor")
