@@ -166,3 +166,65 @@ def test_a_collate_that_takes_no_sample_is_an_error_under_any_handler(run):
     options = {"transform": lambda sample, *_: sample, "collate": ws.dict_collate_and_pad("idz"), "handler": Collect()}
     with pytest.raises(ws.SampleError, match="has no 'idz' to collate"):
         run([tokens(5)] * 8, batch_size=4, **options)
+
+
+def listed(samples):
+    return {"x": [sample["npy"] for sample in samples]}
+
+
+def noise(length):
+    return np.random.default_rng(0).integers(-999, 999, length, np.int16)
+
+
+@pytest.mark.parametrize(
+    ("array", "name", "collate"),
+    [
+        (lambda n: np.ones((80, n), np.float32), "n", ws.dict_collate),
+        (lambda n: np.ones((80, n), np.float32), "frames", listed),
+        (lambda n: np.ones((80, n), np.int32), "n", listed),
+        (lambda n: np.ones(16 * n, np.float32), "n", ws.dict_collate_and_pad("npy")),
+        (lambda n: np.ones(16 * n, np.float32), "length_ms", ws.dict_collate_and_pad("npy", pad_multiple=64)),
+        (lambda n: noise(16 * n), "n", ws.dict_collate_and_pad("npy")),
+        (lambda n: np.arange(2 * n), "nWords", ws.dict_collate_and_pad("npy")),
+        (lambda n: np.ones(768, np.float32), "n", ws.dict_collate),
+    ],
+)
+def test_a_count_of_another_axis_or_unit_gives_the_batches_that_it_gives_alone(run, array, name, collate):
+    options = {"budget": 100, "size": f"json.{name}", "steps": lambda dataset: dataset.decode()}
+    alone = run([{"json": counted(**{name: n})} for n in LENGTHS], **options)
+    batches = run([{"json": counted(**{name: n}), "npy": npy(array(n))} for n in LENGTHS], collate=collate, **options)
+    assert sorted(len(batch["__key__"]) for batch in batches) == sorted(len(batch["__key__"]) for batch in alone)
+
+
+@pytest.mark.parametrize("collate", [listed, ws.dict_collate_and_pad("npy", axis=-1)])
+def test_a_stale_count_of_frames_is_told_by_its_batch_mates(run, collate):
+    samples = [{"json": counted(n=n), "npy": npy(np.ones((80, n), np.float32))} for n in LENGTHS]
+    samples[7] = {"json": counted(n=6), "npy": npy(np.ones((80, 90), np.float32))}
+    run(samples, budget=100, size="json.n", collate=collate, handler=(errors := Collect()))
+    assert [error.key for error in errors] == ["0007"]
+
+
+@pytest.mark.parametrize("collate", [ws.dict_collate, ws.dict_collate_and_pad(["ids", "weights"])])
+def test_counts_of_tokens_that_are_all_stale_are_caught(run, collate):
+    samples = [tokens(40, json=counted(n=5), **{"weights.npy": npy(np.ones(40))})] * 8
+    with pytest.raises(ws.SampleError, match="is collated at the length 40"):
+        run(samples, budget=100, size="json.n", collate=collate)
+
+
+@pytest.mark.parametrize("form", [dict, lambda batch: (batch["x"], batch["__key__"]), lambda batch: batch["x"]])
+@pytest.mark.parametrize(("sides", "kind"), [((), np.int32), ((3,), np.float32)])
+def test_the_padding_of_a_collate_of_ones_own_is_checked(run, form, sides, kind):
+    pad = ws.dict_collate_and_pad("x", max_length=32, axis=-1, padding_side="left")
+    samples = [{"x.npy": npy(np.ones((*sides, n), kind)), "json": counted(n=n)} for n in (5, 7, 9, 12)]
+    options = {"budget": 64, "size": "json.n", "collate": lambda samples: form(pad(samples))}
+    with pytest.raises(ValueError, match="the collate made 4 × 32"):
+        run(samples, **options)
+    assert len(run(samples, buckets=ws.LengthBuckets(pad_multiple=32), **options)) == 2
+
+
+def test_other_tensors_from_a_collate_of_ones_own_are_not_held_to_the_budget(run):
+    def collate(samples):
+        return {"input_ids": torch.zeros(len(samples), 448, dtype=torch.int64), **listed(samples)}
+
+    samples = [{"npy": npy(np.ones((80, 10), np.float32)), "json": counted(n=10)}] * 20
+    assert len(run(samples, budget=100, size="json.n", collate=collate)) == 2

@@ -178,6 +178,20 @@ def test_video_buckets_never_ask_for_more_frames_than_the_rate_gives():
     assert numbers(batch["video"][0]) == list(range(5, 54, 3))  # 17 of the 20, in the middle
 
 
+def test_the_rate_of_the_buckets_reaches_fit_video_inside_a_transform():
+    def frames(fit):
+        buckets = ws.VideoBuckets({0.5: [(32, 64, 1)]}, fps=8)
+        (batch,) = ws.bucket_batched(buckets, batch_size=1, transform=lambda *given: fit(*given))([clip])
+        return numbers(batch["video"][0])
+
+    clip, fit = {"mp4": counting(60, rate=24)}, ws.fit_video(window="start")
+    assert frames(fit) == list(range(0, 51, 3))
+    assert numbers(fit(clip, ws.Shape(32, 64, 3), np.random.default_rng(0))["video"]) == [0, 1, 2]
+    assert frames(ws.fit_video(window="start", frames=3, stride=5)) == [0, 5, 10]
+    with pytest.raises(ws.SampleError, match="the buckets count frames at fps=8"):
+        frames(ws.fit_video(stride=2))
+
+
 @pytest.mark.parametrize("container", ["mp4", "matroska"])
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 def test_a_mirrored_display_matrix(container, degrees, tmp_path):

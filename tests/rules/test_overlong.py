@@ -1,5 +1,6 @@
 """Long samples, in packs and in length buckets, planned and streamed."""
 
+import gzip
 import io
 import json
 from collections import defaultdict
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import webdataset as wds
 
 import wds_stages as ws
 from tests.helpers import Collect, npy, streamed, write_samples
@@ -158,3 +160,103 @@ def test_audio_is_decoded_for_its_span(load, form, most, overlong):
 def test_bad_settings_are_refused_at_once(buckets, options, message):
     with pytest.raises(ValueError, match=message):
         ws.bucket_batched(buckets, batch_size=2, **options)
+
+
+def same(sample, *_):
+    return sample
+
+
+def mels():
+    return [np.arange(n * 15, dtype=np.float32).reshape(15, n) for n in LENGTHS]
+
+
+def check_mels(batches):
+    check_spans(spans_of(batches), "split", LENGTHS, 10)
+    for batch in batches:
+        for number, (key, span) in enumerate(zip(batch["__key__"], batch["__span__"])):
+            assert own(batch, "mel", number).tolist() == mels()[int(key)][:, slice(*span)].tolist()
+
+
+def with_counts(arrays):
+    return [{"mel.npy": npy(array), "json": b'{"n": %d}' % n} for array, n in zip(arrays, LENGTHS)]
+
+
+@pytest.mark.parametrize("size", [None, "json.n"])
+def test_a_transform_does_not_change_the_axis_that_is_cut(load, size):
+    check_mels(list(load(with_counts(mels()), padded("split", "mel", -1, size=size, transform=same))))
+
+
+def test_nor_does_a_map(tmp_path):
+    shards = ws.IndexedShards(write_samples(tmp_path, with_counts(mels())))
+    check_mels(list(shards.decode().map(same).compose(padded("split", "mel", -1))))
+
+
+def turned(sample, *_):
+    return {"mel": sample["mel.npy"].T}
+
+
+@pytest.mark.parametrize(("overlong", "most"), [("split", 10), ("error", 50)])
+def test_a_transform_that_turns_the_axes_needs_a_count(load, overlong, most):
+    samples = with_counts(mel.T for mel in mels())
+    with pytest.raises(ws.SampleError, match=r"has since been turned.*size="):
+        list(load(samples, padded(overlong, "mel", -1, most, transform=turned), decode=True))
+    check_mels(list(load(samples, padded("split", "mel", -1, size="json.n", transform=turned), decode=True)))
+
+
+def one_by_one(**options):
+    return ws.bucket_batched(ws.LengthBuckets(), batch_size=1, max_length=10, overlong="split", **options)
+
+
+def test_a_count_of_the_last_axis_is_cut_under_any_collate(load):
+    batches = load(with_counts(mels())[4:], one_by_one(size="json.n"), decode=True)
+    assert sorted(batch["mel.npy"].shape for batch in batches) == [(1, 15, 7)] + [(1, 15, 10)] * 4
+
+
+@pytest.mark.parametrize("count", [25, 25.0])
+def test_a_sample_in_which_nothing_is_cut_is_not_given_whole_for_each_piece(load, count):
+    samples = [{"ids.npy": npy(np.arange(30)), "json": json.dumps({"n": count}).encode()}]
+    with pytest.raises(ws.SampleError, match="has no array of that length"):
+        list(load(samples, one_by_one(size="json.n", transform=same)))
+
+    def own_cut(sample, *_):
+        start, stop = dict(sample)["__span__"]
+        return {"n": stop - start}
+
+    batches = load(samples, one_by_one(size="json.n", transform=own_cut))
+    assert sorted(batch["n"].item() for batch in batches) == [5, 10, 10]
+
+
+@pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.parametrize("name", ["npz", "pth", "safetensors", "npy.gz", "ten", "json", "json.gz", "mp"])
+def test_a_file_that_is_measured_is_cut_and_keeps_its_format(load, name, decode):
+    ids, ending = np.arange(25), name.removesuffix(".gz")
+    read, write = wds.autodecode.decoders.get(ending), wds.writer.default_handlers.get(ending)
+    if ending == "safetensors":
+        library = pytest.importorskip("safetensors.torch")
+        read, write = library.load, library.save
+    elif ending == "mp":
+        pytest.importorskip("msgpack")
+    kind = {"npz": np.array, "pth": torch.tensor, "safetensors": torch.tensor}.get(ending, np.ndarray.tolist)
+    content = {"npy": ids, "ten": [ids]}.get(ending, {"ids": kind(ids), "other": kind(np.arange(3))})
+    data = gzip.compress(write(content)) if name != ending else write(content)
+
+    def opened(sample, *_):
+        value = sample[name]
+        if isinstance(value, bytes):
+            value = read(gzip.decompress(value) if name != ending else value)
+        assert not isinstance(content, dict) or len(value["other"]) == 3
+        return {"ids": np.asarray(value["ids"] if isinstance(content, dict) else value).ravel()}
+
+    stage = one_by_one(size=f"{name}.ids" if isinstance(content, dict) else name, transform=opened)
+    pieces = sorted(batch["ids"][0].tolist() for batch in load([{name: data}], stage, decode))
+    assert pieces == [list(range(start, min(25, start + 10))) for start in (0, 10, 20)]
+
+
+def test_a_streamed_window_warns_once_where_no_loader_tells_the_epoch(tmp_path, recwarn):
+    urls = write_samples(tmp_path, [{"input_ids.npy": npy(np.arange(500))}] * 4)
+    stage = ws.pack_batched(16, overlong="window")
+    list(ws.WebLoader(streamed(urls).compose(stage)))
+    list(streamed(urls).compose(stage.evaluation()))
+    assert not [each for each in recwarn if "same windows" in str(each.message)]
+    list(wds.WebLoader(streamed(urls).compose(stage), batch_size=None))
+    assert sum("same windows" in str(each.message) for each in recwarn) == 1

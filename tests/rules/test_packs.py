@@ -260,3 +260,17 @@ def test_seconds_are_packed_too():
     stage = ws.pack_batched(3.0, size="seconds", collate=lambda rows: [s["seconds"] for s in rows[0]])
     assert sorted(map(sorted, stage({"seconds": s} for s in (0.5, 1.25, 2.5, 1.75)))) == [[0.5, 2.5], [1.25, 1.75]]
     assert torch.is_tensor(next(ws.pack_batched(4.0)([{"input_ids": [1, 2]}]))["input_ids"])
+
+
+def test_the_default_collate_takes_input_ids_before_the_measured_field():
+    def packed(sample, size, **options):
+        return next(ws.pack_batched(4, size=size, **options)([sample]))["input_ids"].tolist()
+
+    ids, mask = np.arange(3) + 10, np.ones(3, int)
+    assert packed({"input_ids.npy": ids, "attention_mask.npy": mask}, "attention_mask.npy") == [[10, 11, 12, 0]]
+    assert packed({"tokens": ids, "mask": mask}, "tokens") == [[10, 11, 12, 0]]
+    assert packed({"tokens": ids}, "tokens", transform=lambda s, *_: s | {"input_ids": ids + 9}) == [[19, 20, 21, 0]]
+    with pytest.raises(ws.SampleError, match="is collated at the length 6"):
+        packed({"tokens": ids}, "tokens", transform=lambda s, *_: s | {"input_ids": ids.repeat(2)})
+    with pytest.raises(ws.SampleError, match="has no single field of tokens"):
+        packed({"tokens": ids, "mask": mask}, "mask")

@@ -22,7 +22,7 @@ from ..core.nesting import are_flat, check_nesting
 from ..core.problem import NOT_THE_SAMPLE, MissingField, Problem, explain
 from ..core.seeds import generator
 from ..core.shape import Shape, describe_length
-from ..media.collated import Collated, is_ours
+from ..media.collated import Collated, check_unturned, is_ours, reads_of, sides_of
 from ..media.fields import key_and_url
 from ..media.measure import Measure
 from ..media.packed import Rows
@@ -93,6 +93,7 @@ class Finisher:
         measure = self.measure if self.rule.bounds_lengths else None
         self._collated = measure and Collated(measure, self.transform, self.collate)
         self._cutting, self._collate_works = self.rule.cutting, False
+        self._axis = (self.measure and self.measure.axis) or 0
         self._spans_unread = is_ours(self.collate)  # so a sample that is not cut need not be given its span
 
     def fail(self, item: Item, problem: str, cause: BaseException | None = None) -> None:
@@ -128,7 +129,7 @@ class Finisher:
     def prepared(self, items: list[Item | None], frame: Frame, *, report: bool = True) -> list[Item | None]:
         """The samples, cut and transformed, with None for each that failed or would overfill the batch."""
         flat = not self.transform and are_flat([item.sample for item in items if item])
-        if not flat or (self._cutting and not self._spans_unread):
+        if not flat or (self._cutting and (self._axis or not self._spans_unread)):
             items = [item and self._prepare(item, frame.shape_at(at), report) for at, item in enumerate(items)]
         elif self._cutting:
             for at, item in enumerate(items):
@@ -192,7 +193,7 @@ class Finisher:
             return NO_BATCH
         notes = dict(frame.notes or {})
         if self._cutting and wholes:
-            if not self._spans_unread or max(wholes) > self._cutting.most:
+            if self._axis or not self._spans_unread or max(wholes) > self._cutting.most:
                 return NO_BATCH
             notes["__span__"] = list(map(Piece.of, wholes))
         notes |= {name: list(map(itemgetter(name), samples)) for name in ("__key__", "__url__")}
@@ -224,13 +225,18 @@ class Finisher:
     def _prepare(self, item: Item, shape: Shape, report: bool) -> Item | None:
         transform = self.transform and functools.partial(_transformed, self.transform, shape, self.seed, item.origin)
         try:
+            sides, length = sides_of(item.sample) if self._axis else set(), 0.0
             if self._cutting and item.cut:
                 whole, piece = item.cut
-                span = self._cutting.span(whole, piece, functools.partial(generator, "span", self.seed, *item.origin))
-                item = item._replace(span=span)
-                sample = transform_span(item.sample, whole, span, (self.measure and self.measure.axis) or 0, transform)
+                rng = functools.partial(generator, "span", self.seed, *item.origin)
+                span = self._cutting.span(whole, piece, rng)
+                item, length = item._replace(span=span), span.stop - span.start
+                sample = transform_span(item.sample, whole, span, self._axis, transform)
             else:
+                length = self.measure(item.sample).length if sides and transform and self.measure else 0
                 sample = transform(item.sample) if transform else item.sample
+            if sides:
+                check_unturned(sample, reads_of(self.collate), length, sides)
             check_nesting(sample)
         except NOT_THE_SAMPLE:
             raise
@@ -249,24 +255,33 @@ class Finisher:
         seconds = isinstance(frame.shape_at(0).length, float)
         lengths = self._collated.at_most([item.sample if item else {} for item in items], seconds)
         lengths += [0] * (frame.total - len(lengths))
-        suspects = [at for at in self.rule.overfilling(lengths, frame.shape, frame.rows) if at < len(items)]
-        if not suspects:
+        if not self.rule.overfilling(lengths, frame.shape, frame.rows):
             return []
-        for at in suspects:
-            item = items[at]
-            lengths[at] = self._collated.exactly(item.sample, _stored(item), seconds) if item else 0
+        present = [(at, item) for at, item in enumerate(items) if item]
+        exact = self._collated.exactly([(item.sample, _stored(item)) for _, item in present], seconds)
+        lengths = [0] * len(lengths)
+        for (at, _), length in zip(present, exact):
+            lengths[at] = length
         over = self.rule.overfilling(lengths, frame.shape, frame.rows)
         return [(at, lengths[at]) for at in over if at < len(items) and lengths[at] > frame.shape_at(at).length]
 
     def _check_whole(self, batch: Any, items: Sequence[Item], frame: Frame) -> None:
         """A collate of the user's own may tokenise or pad, and then no one sample is at fault."""
-        if self._collated and isinstance(frame.shape.length, int):
-            length = self._collated.shortest(batch, _stored(items[0]), len(items))
-            if length and self.rule.overfilling([length] * len(items), frame.shape, None):
+        if not self._collated or not isinstance(frame.shape.length, int):
+            return
+
+        def over(length: int) -> bool:
+            return bool(self.rule.overfilling([length] * len(items), frame.shape, None))
+
+        stacks = self._collated.stacks(batch, len(items))
+        if stacks and over(max(max(stack.shape[1:]) for stack in stacks)):
+            length = self._collated.in_batch(batch, stacks, items[0].sample, _stored(items[0]))
+            if over(length):
                 raise ValueError(
                     f"the collate made {len(items)} × {length} of samples whose sizes were at most "
                     f"{frame.shape.length}, such as {sample_name(items[0].key, items[0].url)}, which is over the "
-                    "budget; make size= count what is collated, and give LengthBuckets the collate's pad_multiple"
+                    "budget; make size= count what is collated, or give LengthBuckets a pad_multiple: the "
+                    "collate's own, or the length that it pads to"
                 )
 
 
@@ -285,7 +300,7 @@ def _overfills(length: float, planned: float) -> str:
     return (
         f"is collated at the length {describe_length(length)}, but its size left room for {describe_length(planned)}, "
         "so it would pass the budget or the capacity; mend its stored count, or make size= count all that the "
-        "transform and the collate add"
+        "transform and the collate add. A size in another unit, such as words, must be a float"
     )
 
 

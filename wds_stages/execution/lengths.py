@@ -23,23 +23,30 @@ def overlong_of(argument: str, most: float | None, choice: str, transform: Any) 
     return None if most is None else Overlong(positive(argument, most), choice, argument)
 
 
-def measuring_collated(measure: Measure, transform: Any, collate: Any, *, bounded: bool) -> Measure:
-    """Among several arrays it measures the collate's; and if `bounded` by a budget, along the padded axis."""
+def measuring_collated(
+    measure: Measure, transform: Any, collate: Any, *, bounded: bool, limited: bool = False
+) -> Measure:
+    """Among several arrays it measures the collate's.
+
+    It goes along the padded axis where a batch is `bounded` by a budget, or a sample `limited` by a max_length.
+    """
     keys, axis, *_ = reads_of(collate)
     if measure.measures != "length" or measure.axes:
         return measure
     if measure.spec is None:
         names = (f"{key}{ending}" for key in keys or ["input_ids"] for ending in ("", ".npy"))
         measure = replace(measure, collated=tuple(names))
-    # A transform may turn the axes, and then what it gives is checked instead.
-    along = bounded and axis and transform is None and not _names_another(measure, keys)
+    # A transform may turn the axes. Under a budget alone, what it gives is checked instead; but a limit needs the
+    # length first, so then turning them is refused.
+    along = (limited or bounded) if transform is None else limited and not hasattr(transform, "sizing")
+    along = along and bool(axis) and not _names_another(measure, keys)
     return replace(measure, axis=axis) if along else measure
 
 
 def padding_of(measure: Measure, transform: Any, collate: Any) -> Padding | None:
     """The collate's, if it may be of what is measured."""
-    keys, _, exactly, multiple = reads_of(collate)
-    if not exactly and multiple == 1:
+    keys, _, exactly, multiple, _ = reads_of(collate)
+    if (not exactly and multiple == 1) or measure.other_unit:
         return None
     if hasattr(transform, "sizing"):  # one of ours, which puts what was measured under its key
         if transform.key not in keys:

@@ -21,7 +21,7 @@ from ..media.measure import Measure, SizeSpec
 from ..media.packed import pack_collate
 from ..media.pad import dict_collate_and_pad
 from ..media.patches import patch_collate
-from ..media.video.fit import fit_video
+from ..media.video.fit import AtRate, fit_video
 from ..rules.buckets.assign import Buckets, measures, measuring
 from ..rules.by_epochs import EpochScheduleRule
 from ..rules.by_steps import StepScheduleRule
@@ -76,11 +76,18 @@ class Stage:
         transform, collate = self.transform, self.collate
         if self.measure and self.measure.axes:
             transform, collate = LoadArrays(transform), stacking(collate, self.measure.axes)
+        if self.measure and self.measure.fps and transform and not hasattr(transform, "sizing"):
+            transform = AtRate(transform, self.measure.fps)
         return Finisher(self.rule, transform, collate, self.seed, self.measure, Failures(handler), counts)
 
     def after_maps(self) -> Stage:
-        """This stage, planned behind steps that may turn an array's axes: it measures stored ones along the first."""
-        return replace(self, measure=replace(self.measure, axis=None)) if self.measure and self.measure.axis else self
+        """This stage, planned behind steps that may turn an array's axes: it measures stored ones along the first.
+
+        Under a max_length it keeps to the padded axis, as it does before a transform.
+        """
+        if self.measure and self.measure.axis and "max_length" not in self.rule.settings():
+            return replace(self, measure=replace(self.measure, axis=None))
+        return self
 
     def evaluation(self) -> Stage:
         """This stage for evaluation: it drops nothing, and a multi-scale schedule keeps to its base."""
@@ -160,7 +167,9 @@ def bucket_batched(
     if measure.fps is not None and transform and hasattr(transform, "at_rate"):
         transform = transform.at_rate(measure.fps)
     measure = measure.taken_by(transform)
-    measure = measuring_collated(measure, transform, collate, bounded=budget is not None or max_length is not None)
+    measure = measuring_collated(
+        measure, transform, collate, bounded=budget is not None, limited=max_length is not None
+    )
     too_long = overlong_of("max_length", max_length, overlong, transform)
     rule = rule.for_lengths(too_long, padding_of(measure, transform, collate), gives_sides(measure))
     return Stage(rule, transform, collate, seed, handler, measure, whole("buffer_bytes", buffer_bytes))

@@ -25,7 +25,7 @@ from .audio.load import longer_than_stated
 from .audio.recording import SLACK_SECONDS
 from .fields import FieldSpec, check_spec, fields_of, find_field, named_field
 from .kind import Wanted
-from .kinds import ARRAY, BY_ENDING, KINDS, NOT_MEDIA, REVISION, VIDEO, extension, kind_of
+from .kinds import ARRAY, BY_ENDING, KINDS, NOT_MEDIA, REVISION, VIDEO, extension, kind_of, opened
 from .paths import split_path, value_at
 from .probe import probe
 
@@ -38,6 +38,7 @@ _NO_FILM = _SETTLED | {ending for ending, kind in BY_ENDING.items() if kind is n
 # A length in JSON has no unit but its name. These say when it can be compared with the media's own.
 _SECONDS = re.compile(r"dur|sec", re.IGNORECASE)
 _COUNTS = re.compile(r"len|token|frame", re.IGNORECASE)
+_OTHER_UNITS = re.compile(r"(?<![a-z])(ms|s|msecs?|milli[a-z]*|(n|num)?(words?|chars?|characters?|bytes?))(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,17 @@ class Measure:
         spec = self.spec
         return spec is None or (isinstance(spec, str) and {type(sample.get(spec)) for sample in samples} == {bytes})
 
+    @functools.cached_property
+    def stated_name(self) -> str:
+        """The last part of the path or column that gives a length, in lower case."""
+        path = self.spec.get("length") if isinstance(self.spec, Mapping) else self.spec
+        return re.sub("(?<=[a-z])(?=[A-Z])", "_", path.rpartition(".")[2]).lower() if isinstance(path, str) else ""
+
+    @property
+    def other_unit(self) -> bool:
+        """Whether that name says that it counts no entries of an array, as "length_ms" and "n_words" do."""
+        return bool(_OTHER_UNITS.search(self.stated_name)) and "token" not in self.stated_name
+
     @property
     def verifies(self) -> bool:
         """Whether a length may come from metadata."""
@@ -204,8 +216,15 @@ class Measure:
                 length = self._in_place_of(fields, path).length
             except (Problem, ImportError):
                 return  # there is no media to compare with
-            if isinstance(length, float) == bool(_SECONDS.search(path)) and length > shape.length + SLACK_SECONDS:
+            seconds = isinstance(length, float)
+            longer = seconds == bool(_SECONDS.search(path)) and length > shape.length + SLACK_SECONDS
+            if longer and (seconds or not (self.other_unit or self._counts_an_axis(fields))):
                 raise longer_than_stated(length, shape)
+
+    def _counts_an_axis(self, fields: Mapping[Any, Any]) -> bool:
+        """Whether the stated length is right for some axis of the array, as for features with their frames last."""
+        name = self._field(fields, named=False)
+        return any(self(fields).length in array.shape for _, array in arrays_in(name, opened(name, fields[name])))
 
     def _paths(self, fields: Mapping[Any, Any]) -> Mapping[str, str] | None:
         if not isinstance(self.spec, str):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from .sequences import bad_sample, collate_error, collate_rest, path_to, sequenc
 from .vectors import stored_vectors
 
 IGNORED = -100  # the label that torch's cross entropy skips
+_BESIDE_TOKENS = re.compile("mask|label|position|type_ids|weight", re.IGNORECASE)  # as long as the tokens, but not them
 
 
 class Rows(list[list[Any]]):
@@ -64,15 +66,15 @@ def places(rows: Sequence[Sequence[Any]], lengths: Sequence[int]) -> tuple[Array
 
 @dataclass(frozen=True)
 class PackCollate:
-    key: str | None  # None: the one array that the samples hold
+    key: str | None  # None: input_ids, or else the one array that the samples hold
     labels: str | None = None
     flatten: bool = False
     value: int = 0
-    prefer: str | None = None  # the field that was measured, which is taken for a key of None if it is an array
+    prefer: str | None = None  # the field that was measured, which is taken for a key of None if there are no input_ids
 
     @property
     def reads(self) -> Reads:
-        return Reads(() if self.key is None else (self.key,))
+        return Reads(usual="input_ids") if self.key is None else Reads((self.key,))
 
     def __call__(self, rows: Sequence[Sequence[Any]]) -> dict[Any, Any]:
         samples = samples_of(rows, "pack_collate")
@@ -126,10 +128,11 @@ def _in_rows(values: Array, used: list[int], width: int, fill: int, dtype: torch
 
 
 def _only_array(sample: Mapping[Any, Any], prefer: str | None) -> Any:
-    if prefer and (path := path_to(sample, prefer)) and ARRAY is kind_of(prefer, value_at(sample, path)):
-        return prefer
     if path_to(sample, "input_ids"):
         return "input_ids"
+    path = path_to(sample, prefer) if prefer and not _BESIDE_TOKENS.search(prefer) else None
+    if path and ARRAY is kind_of(prefer, value_at(sample, path)):
+        return prefer
     try:
         return find_field(sample, None, (), "collate=pack_collate(key")
     except Problem:

@@ -2,39 +2,61 @@
 
 from __future__ import annotations
 
-import io
+import json
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+import torch
 
-from .arrays import as_array, shape_of
+from .arrays.formats import outline
+from .arrays.rewrite import rewritten
+from .arrays.stored import Stored
+from .kinds import ARRAY
 
 
-def cut(sample: Any, whole: int, span: slice, axis: int = 0) -> Any:
+def cut(sample: Any, whole: int, span: slice, axis: int = 0, name: Any = None) -> Any:
     """The sample with each array and list of length `whole` cut to `span`; the same object if it has none.
 
-    An array's length is along `axis`, else its first. Each keeps its form, so `.npy` bytes stay `.npy` bytes.
+    An array's length is along `axis`, else its first. Each keeps its form, so `.npz` bytes stay `.npz` bytes.
 
     >>> cut({"ids": [5, 6, 7], "json": {"labels": [1, 2, 3], "tags": ["a"]}}, 3, slice(1, 3))
     {'ids': [6, 7], 'json': {'labels': [2, 3], 'tags': ['a']}}
     """
     if isinstance(sample, Mapping):
-        fields = {name: v if str(name)[:2] == "__" else cut(v, whole, span, axis) for name, v in sample.items()}
-        return sample if all(fields[name] is value for name, value in sample.items()) else fields
+        fields = {key: v if str(key)[:2] == "__" else cut(v, whole, span, axis, key) for key, v in sample.items()}
+        return sample if all(fields[key] is value for key, value in sample.items()) else fields
     if isinstance(sample, list) and len(sample) == whole:
         return sample[span]
-    if isinstance(sample, tuple):
+    if isinstance(sample, tuple) or (isinstance(sample, list) and sample and _is_array(sample[0])):
         values = [cut(value, whole, span, axis) for value in sample]
         if all(new is old for new, old in zip(values, sample)):
             return sample
+        if isinstance(sample, list):
+            return values
         return type(sample)(*values) if hasattr(sample, "_fields") else tuple(values)
-    shape = shape_of(sample) or ()
+    if isinstance(sample, bytes):
+        inside = _outline(name, sample)
+        if isinstance(inside, bytes) or cut(inside, whole, span, axis) is inside:
+            return sample
+        return rewritten(name, sample, lambda content: cut(content, whole, span, axis))
+    shape = tuple(getattr(sample, "shape", ()))
     for along in (axis, 0):
         if -len(shape) <= along < len(shape) and shape[along] == whole:
-            index = (*[slice(None)] * (along % len(shape)), span)
-            if not isinstance(sample, bytes):
-                return sample[index]
-            np.save(encoded := io.BytesIO(), as_array(sample)[index])
-            return encoded.getvalue()
+            if isinstance(sample, Stored):  # an outline is cut only to learn whether its file must be
+                return None
+            piece = sample[(*[slice(None)] * (along % len(shape)), span)]
+            return piece.clone() if isinstance(piece, torch.Tensor) else piece  # a view is saved with all its storage
     return sample
+
+
+def _is_array(value: Any) -> bool:
+    return bool(getattr(value, "ndim", 0))
+
+
+def _outline(name: Any, data: bytes) -> Any:
+    """As it is measured; or the data, if it holds nothing that can be."""
+    try:
+        inside = outline(name, data)
+        return json.loads(inside) if isinstance(inside, bytes) and ARRAY.magic.match(inside) else inside
+    except ValueError:  # a pickle, or a damaged file, of which whatever reads it will tell
+        return data

@@ -54,6 +54,7 @@ class StreamedPass:
         self._cutting, (worker, workers) = rule.cutting, worker_place()
         rng = generator("stream", finisher.seed, run.epoch, run.passes, worker)
         place = StreamPlace(rng, most_bytes, run.first_step + worker, workers, told)
+        self._stale_windows = not told and self._cutting is not None and self._cutting.choice == "window"
         self._grouping = run.carried.pop(id(rule), None) or rule.grouping(place)
 
     def batches(self, samples: Iterable[Any]) -> Iterator[Any]:
@@ -88,6 +89,13 @@ class StreamedPass:
     def _add_pieces(self, item: Item, size: Shape, weight: int) -> None:
         assert self._cutting is not None
         height, width, whole = size
+        if self._stale_windows and whole > self._cutting.most:
+            self._stale_windows = False
+            warnings.warn(
+                'overlong="window" is not told the epoch here, so a stream in the same order gets the same windows '
+                "in every epoch; use ws.WebLoader or ws.IndexedShards, or shuffle the samples before the stage",
+                stacklevel=2,
+            )
         lengths = self._cutting.lengths(whole)
         for piece, length in enumerate(lengths):
             sample, key, url, origin, *_ = item.again(piece) if piece else item

@@ -33,6 +33,17 @@ _TYPES = {
 }
 
 
+def safetensors_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    names, header, values = {dtype: name for name, dtype in _TYPES.items()}, {}, bytearray()
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # so that each is aligned
+        start = len(values)
+        values += tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        header[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, len(values)]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text + values
+
+
 def safetensors_outline(data: Encoded) -> dict[str, Stored]:
     """The length of a JSON header, the header, and the values."""
     (size,) = struct.unpack("<Q", data[:8])

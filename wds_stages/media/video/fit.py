@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +28,24 @@ _STARTS: dict[str, Callable[[int, np.random.Generator], int]] = {
     "random": lambda starts, rng: int(rng.integers(starts)),
     "start": lambda starts, rng: 0,
 }
+
+
+_BUCKETS_RATE: ContextVar[float | None] = ContextVar("wds_stages_fps", default=None)
+
+
+@dataclass(frozen=True)
+class AtRate:
+    """A transform of the user's own, inside which `fit_video` takes frames at the rate of the buckets."""
+
+    transform: Callable[[Any, Shape, np.random.Generator], Any]
+    fps: float
+
+    def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
+        token = _BUCKETS_RATE.set(self.fps)
+        try:
+            return self.transform(sample, shape, rng)
+        finally:
+            _BUCKETS_RATE.reset(token)
 
 
 @dataclass(frozen=True)
@@ -56,11 +75,13 @@ class _FitVideo:
         return replace(self, fps=fps)
 
     def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
-        fields = fields_of(sample)
+        fields, rate = fields_of(sample), _BUCKETS_RATE.get()
+        apart = self.frames and (self.fps or self.stride > 1)  # a second view, with a length and a pace of its own
+        fps = self.fps if rate is None or apart else self.at_rate(rate).fps
         name = find_field(fields, self.field, ("video", "image"), "field")
         value, length = fields[name], self.frames or whole("the frames of the batch's shape", shape.length)
         with open_frames(value, image=kind_of(name, value) is IMAGE) as clip:
-            pace = Pace.of(clip, self.fps, self.stride)
+            pace = Pace.of(clip, fps, self.stride)
             numbers = pace.window(_STARTS[self.window](pace.starts(length), rng), length)
             frames = clip.frames(sorted(set(numbers)))
             first = next(frames)
