@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import itertools
 import json
 import struct
 import tarfile
@@ -82,7 +83,9 @@ def _datasets():
         ws.multiscale_batched(ws.MultiScale(64, 2)),
         ws.multigrid_batched(ws.Multigrid(ws.Shape(8, 8), 1, milestones=[0, 8, 9])),
     ]
-    return [ws.IndexedShards(urls).compose(stage) for stage in stages]
+    parts = {name: ws.IndexedShards(own, block_size=25) for name, own in (("a", urls[:2]), ("b", urls[2]))}
+    packed = ws.mix(parts, repeats={"b": 1.5}).compose(ws.pack_batched(24, size="json", collate=len))
+    return [*(ws.IndexedShards(urls).compose(stage) for stage in stages), packed]
 
 
 def state(data):
@@ -122,7 +125,7 @@ def _header_seeds():
 def _state_seeds():
     states = [json.loads((FORMATS / "state-1.json").read_text())["state"]]
     for dataset in _datasets():
-        next(iter(loader := ws.WebLoader(dataset)))
+        list(itertools.islice(loader := ws.WebLoader(dataset), 8 if dataset.block_size else 1))  # into a later block
         states.append(loader.state_dict())
     return [json.dumps(each).encode() for each in states]
 

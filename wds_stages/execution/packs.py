@@ -19,13 +19,11 @@ from ..media.kinds import IMAGE, kind_of
 from ..media.measure import Measure, SizeSpec
 from ..media.packed import PackCollate
 from ..media.patches import PatchCollate
-from ..rules.packs import PackRule, squared_length
+from ..rules.packs import MOST_ROWS, PackRule, squared_length
 from ..rules.patch_grid import PatchGrid
 from .finish import Collate, Transform
 from .lengths import measuring_collated, overlong_of
 from .stage import Stage
-
-_MOST_ROWS = 1 << 16  # a plan has a table of steps × ranks × rows
 
 
 @dataclass(frozen=True)
@@ -87,7 +85,7 @@ def pack_batched(
     stated = callable(size) or ("length" in size if isinstance(size, Mapping) else "json." in str(size))
     rule = PackRule(
         too_long,
-        whole("rows", rows, most=_MOST_ROWS),
+        whole("rows", rows, most=MOST_ROWS),
         most,
         grid,
         stated and grid is not None,

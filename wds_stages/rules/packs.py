@@ -30,6 +30,7 @@ from .row_buffer import RowBuffer
 from .rule import NO_SIZE, REMAINDERS, Rule
 from .waste import Packing, Waste
 
+MOST_ROWS = 1 << 16  # a plan has a table of steps × ranks × rows
 _ROWS_DRAWN = 8
 
 
@@ -197,7 +198,7 @@ class PackRule(Rule):
         return replace(
             self,
             overlong=replace(self.overlong, most=positive("capacity", settings["capacity"])),
-            rows=whole("rows", settings["rows"]),
+            rows=whole("rows", settings["rows"], most=MOST_ROWS),
             max_samples=most and whole("max_samples", most),
             remainder=settings["remainder"],
         )
