@@ -82,8 +82,15 @@ class ExactResume(_Callback):
             if (sampler := _resumable_sampler(loader)) is not None:
                 sampler.resume(trainer.current_epoch, self._step)
                 moved = True
+            elif isinstance(loader, WebLoader) and loader.progress.later_lengths():
+                loader.set_epoch(trainer.current_epoch)  # for its length, where only its validation is left
         if _follow_length(trainer) or moved:
             iter(trainer.fit_loop._data_fetcher)  # it may have fetched ahead, from the start of epoch 0
+        loop = trainer.fit_loop.epoch_loop
+        length = trainer.num_training_batches
+        if loop.restarted_on_train_batch_end and loop.batch_progress.is_last_batch and length != math.inf:
+            # Lightning starts its count afresh only if that has reached the length, which is now the next epoch's.
+            loop.batch_progress.current.completed = length
         self._step = None
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:

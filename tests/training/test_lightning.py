@@ -293,18 +293,13 @@ def changing(folder, longer):
 
 @pytest.mark.parametrize("longer", [True, False])
 def test_epochs_of_different_lengths_are_whole_validated_and_resume(folder, tmp_path, longer):
-    def fit(checkpoint=None, **options):
-        data = ShardDataModule(lambda: changing(folder, longer), partial(token_data, folder, 12))
-        (trainer := trainer_for(max_epochs=3, **options)).fit(model := Model(), data, ckpt_path=checkpoint)
-        trainer.save_checkpoint(tmp_path / "last.ckpt")
-        return model
-
-    whole = fit()
+    data = partial(ShardDataModule, lambda: changing(folder, longer), partial(token_data, folder, 12))
+    trainer_for(max_epochs=3).fit(whole := Model(), data())
     assert [keys_of(whole.seen, epoch=epoch) for epoch in range(3)] == [all_keys(COUNT)] * 3, "has fit_loop changed?"
     assert [sorted(keys) for keys in whole.evaluated.values()] == [all_keys(COUNT)] * 3
-    for stop in (4, 12, 14):
-        assert fit(max_steps=stop).seen + fit(tmp_path / "last.ckpt").seen == whole.seen
-    assert len(fit(limit_train_batches=0.5).seen) == len(whole.seen) // 2
+    resumes_exactly(tmp_path, data, "*-4" if longer else "*-1[46]", {"max_steps": 16})
+    trainer_for(max_epochs=3, limit_train_batches=0.5).fit(half := Model(), data())
+    assert len(half.seen) == len(whole.seen) // 2
 
 
 def test_a_batch_samplers_epochs_may_differ_in_length_too():
