@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 import torch
 
+from .arrays import is_npy, shape_of
 from .arrays.formats import outline
 from .arrays.rewrite import rewritten
 from .arrays.stored import Stored
@@ -34,17 +36,20 @@ def cut(sample: Any, whole: int, span: slice, axis: int = 0, name: Any = None) -
         if isinstance(sample, list):
             return values
         return type(sample)(*values) if hasattr(sample, "_fields") else tuple(values)
-    if isinstance(sample, bytes):
+    if isinstance(sample, bytes) and not is_npy(sample):
         inside = _outline(name, sample)
         if isinstance(inside, bytes) or cut(inside, whole, span, axis) is inside:
             return sample
         return rewritten(name, sample, lambda content: cut(content, whole, span, axis))
-    shape = tuple(getattr(sample, "shape", ()))
+    shape = shape_of(sample) or ()
     for along in (axis, 0):
         if -len(shape) <= along < len(shape) and shape[along] == whole:
             if isinstance(sample, Stored):  # an outline is cut only to learn whether its file must be
                 return None
-            piece = sample[(*[slice(None)] * (along % len(shape)), span)]
+            index = (*[slice(None)] * (along % len(shape)), span)
+            if isinstance(sample, bytes):
+                return rewritten(name, sample, itemgetter(index))
+            piece = sample[index]
             return piece.clone() if isinstance(piece, torch.Tensor) else piece  # a view is saved with all its storage
     return sample
 
