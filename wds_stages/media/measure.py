@@ -198,12 +198,13 @@ class Measure:
         """Whether that name says that it counts no entries of an array, as "length_ms" and "n_words" do."""
         return bool(_OTHER_UNITS.search(self.stated_name)) and "token" not in self.stated_name
 
-    @property
+    @functools.cached_property
     def verifies(self) -> bool:
-        """Whether a length may come from metadata."""
-        return self.measures == "length" and (
-            isinstance(self.spec, Mapping) or (isinstance(self.spec, str) and "." in self.spec)
-        )
+        """Whether a length may come from metadata, under a name that tells its unit."""
+        path = self.spec.get("length") if isinstance(self.spec, Mapping) else self.spec
+        if self.measures != "length" or not isinstance(path, str) or (path is self.spec and "." not in path):
+            return False
+        return any(unit.search(path.split(".", 1)[-1]) for unit in (_SECONDS, _COUNTS))
 
     def verify(self, sample: Any, shape: Shape) -> None:
         """Raises if JSON understated this sample's length, so that it would overfill a batch of `shape`."""

@@ -238,7 +238,9 @@ class Mix(Source):
         def count(number: int) -> Tally:
             return {"sizes": np.array([size(at, number) for at in leaves], float)}
 
-        keys = [None] if small else [key for each in sources for key in (each.key(), each.sizes_key(counted.measure))]
+        if small:
+            return count(0)["sizes"]
+        keys = [key for each in sources for key in (each.key(), each.sizes_key(counted.measure))]
         key = None if None in keys else [keys, "sizes", blocks, float(request.used_length)]
         tallies = Tallies(key, blocks, sources[0].shards.counts_home)
         sizes: Array = np.sum([tally["sizes"] for tally in tallies.gather(count)], axis=0)

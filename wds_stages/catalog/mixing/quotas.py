@@ -66,6 +66,8 @@ def _sorted(strata: Array, lengths: Array, rng: np.random.Generator) -> Array:
 
 def _group_starts(strata: Array, lengths: Array, fraction: float) -> Array:
     """Runs of a few neighbours within a stratum, joined where all their lengths are equal."""
+    if strata[0] == strata[-1] and lengths[0] == lengths[-1]:
+        return np.zeros(1, np.int64)
     size = max(math.ceil(1 / fraction), Fraction(fraction).limit_denominator(_GROUP).denominator)
     size = min(len(strata), _GROUP if size == 2 and fraction != 0.5 else size)
     firsts = np.flatnonzero(np.diff(strata, prepend=strata[0] - 1))
