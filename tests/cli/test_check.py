@@ -53,6 +53,7 @@ def test_sound_shards_pass_and_leave_no_table(check, shards):
     assert check(*shards) == (0, "checked 86 samples in 6 shards: 0 bad\n", None)
 
 
+@pytest.mark.filterwarnings("error:table")
 def test_the_table_of_sound_shards_joins_and_leaves_all_in(check, shards):
     assert check(*shards, "-o", "bad.jsonl")[0] == 0
     kept = ws.IndexedShards(shards).join("bad.jsonl", missing="none").where("bad_reason IS NULL")

@@ -57,7 +57,8 @@ class Joined(Wrapper):
         found = self._places(cut)[members] >= 0
         if len(members) and not self._table.tried:
             self._table.tried = True
-            if not found.any() and self._missing != "error":
+            # A short table, such as one of bad samples, may well have no row for a block.
+            if not found.any() and self._missing != "error" and self._table.rows > 1 + 10 * (cut.of - 1):
                 self._warn_of_strangers(cut, int(members[0]), len(members))
         if found.all() or self._missing == "none":
             return block

@@ -86,6 +86,10 @@ class Table:
             found.append(dict(zip(self.columns, values)) if stored == key else None)
         return found
 
+    @property
+    def rows(self) -> int:
+        return len(self._mapped.hashes)
+
     def first_key(self) -> str:
         return str(self._batch(0)[0][0].as_py())
 
