@@ -11,7 +11,10 @@ from tests.helpers import kill, start, write_samples
 from tests.servers import served
 
 SCRIPT = """
-import os, sys, wds_stages as ws, webdataset as wds
+import os, signal, sys, wds_stages as ws, webdataset as wds
+
+# A job in a shell's background inherits an ignored SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def planned(urls):
     return ws.IndexedShards(urls, index_dir=os.environ["INDEXES"])

@@ -45,8 +45,7 @@ class Reader:
         return self.remote
 
     def shard(self, number: int) -> OpenShard:
-        number = self.shards.first_listing(number)
-        if number not in self._open:
+        if number not in self._open and (number := self.shards.first_listing(number)) not in self._open:
             if len(self._open) == self._most_open:
                 self._open.popitem(last=False)[1].close()
             self._open[number] = OpenShard(self.shards.entry(number))

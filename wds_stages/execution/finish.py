@@ -6,7 +6,6 @@ import bisect
 import copy
 import functools
 import itertools
-from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -212,7 +211,7 @@ class Finisher:
         self.counts.emitted += real
         self.counts.repeated += len(marks) - real
         if "__source__" in notes:
-            self.counts.add(Counts(parts=Counter(itertools.compress(notes["__source__"], marks))))
+            self.counts.add_parts(itertools.compress(notes["__source__"], marks))
         if not isinstance(batch, (dict, Mapping)):
             return batch
         batch = batch if isinstance(batch, (dict, MutableMapping)) else dict(batch)

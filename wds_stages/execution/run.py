@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,8 +24,16 @@ class Counts:
 
     def add(self, other: Counts) -> None:
         for name, value in vars(other).items():
-            if value:
-                setattr(self, name, value + getattr(self, name) if getattr(self, name) else value)
+            if value and name != "parts":
+                setattr(self, name, getattr(self, name) + value)
+        if other.parts:
+            self.add_parts(other.parts)
+
+    def add_parts(self, names: Iterable[Any]) -> None:
+        """Each real sample's part, or a Counter of those."""
+        if self.parts is None:
+            self.parts = Counter()
+        self.parts.update(names)
 
     def take(self) -> Counts:
         """The counts since the last call."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +65,6 @@ class PlannedSamples:
 
     def _noted(self, sample: dict[str, Any], number: int, notes: dict[str, Any]) -> Any:
         """A sample of a mix, after its part's own steps."""
-        self.counts.add(Counts(parts=Counter([notes["__source__"]])))
+        self.counts.add_parts([notes["__source__"]])
         kept = piped(sample, self.source.pipes(number))
         return NOTHING if not kept else kept[0] | notes if isinstance(kept[0], dict) else kept[0]
