@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import wds_stages as ws
 from tests.helpers import all_keys, real_keys, write_samples
 from wds_stages.catalog.stored import Stored
+from wds_stages.execution.planned.turns import PLANNING
 from wds_stages.plans.layout import bucket_layout, layout_steps
 
 
@@ -37,9 +38,17 @@ def loads(monkeypatch, tmp_path):
             print(cut.number, int(threading.current_thread() is threading.main_thread()), file=out)
         return block(self, cut, request)
 
+    def settle():
+        """A loop that was left may still be planning its next block."""
+        for thread in threading.enumerate():
+            if thread.name == PLANNING:
+                thread.join()
+
+    settle()
     monkeypatch.setattr(Stored, "block", noting)
 
     def taken():
+        settle()
         rows = [tuple(map(int, line.split())) for line in log.read_text().splitlines()]
         log.write_text("")
         return rows

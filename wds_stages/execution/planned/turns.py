@@ -21,6 +21,7 @@ NOTHING: Any = object()
 # Makes one item for each of some rows of a share, whose first is this global step.
 Maker: TypeAlias = Callable[[ShareReader, range, int], Iterator[Any]]
 
+PLANNING = "wds-stages planning"  # the name of the threads that plan ahead
 _WARM_TURNS = 32
 
 
@@ -77,7 +78,7 @@ class _Ahead:
 
     def begin(self, *, warm: bool) -> None:
         if self._thread is None:
-            self._thread = threading.Thread(target=self._plan, daemon=True)
+            self._thread = threading.Thread(target=self._plan, name=PLANNING, daemon=True)
             self._thread.start()
         elif warm and self._source is None and self._prepared and self._prepared.share is not None:
             self.source().warm()
