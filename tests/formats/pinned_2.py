@@ -104,6 +104,8 @@ def cases():
         "chosen": case(chosen, aspect()),
         "nested mix": case(nested, ws.batched(8)),
         "mix by length": case(mixed(weights=[1, 2], by="length"), bands()),
+        "many copies in packs": case(mixed(repeats={"small": 12}), packs(), legs=((1, 7), (24, 2))),
+        "many copies in bands": case(mixed(repeats={"small": 12}), bands(), legs=((1, 7),)),
         "another budget": case(blocks, bands(), bands(1500, remainder="pad")),
         "other rows": case(small, packs(), packs(rows=2)),
         "short epochs": case(blocks, aspect(), legs=((2, 7), (3, 2)), steps=6),

@@ -21,7 +21,7 @@ def deal(population: Population, labels: Array | None, need: Array, rng: np.rand
     order, edges = homes(population, need.shape[1], rng)
     places = _by_pool(order, labels, need.sum(1), rng)
     if edges is not None:
-        places = _kept_at_home(places, edges, need)
+        places = kept_at_home(places, edges, need)
     elif rng and not _plain(population):
         places = shuffle_parts(places, need.ravel(), rng)
     return population.rows(order[places])
@@ -57,7 +57,7 @@ def _by_pool(order: Array, labels: Array | None, need: Array, rng: np.random.Gen
     return places
 
 
-def _kept_at_home(places: Array, edges: Array, need: Array) -> Array:
+def kept_at_home(places: Array, edges: Array, need: Array) -> Array:
     """A rank keeps what it needs of a pool from its own lanes. Its last ones go to ranks that have too few.
 
     Two ranks hold a b c and d of a pool, and need two each: they take a b and d c.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,10 +14,13 @@ from ..core.seeds import generator
 from ..core.shape import Array
 from .order import ranges
 from .packing import Histogram, Pattern, classify, pack
+from .packing_spans import Spanned, pack_spans, spans_of
 from .plan import all_dropped
 
 # With fewer samples a class than this, dealing alone would leave too many row-mates together.
 _THIN, _REPACKS = 32, 6
+# The share of a span's rows that is packed again with the next, in each try to keep copies apart.
+_PASSED = (0, 0, 0.03, 0.1, 0.2, 0.4)
 # A sample is first offered the slots of its own stretch of the reading order, which has this many for each class.
 _STRETCH, _LEAST_STRETCH, _MOST_GROUPS = 32, 4096, 1 << 24
 
@@ -61,8 +65,11 @@ def pack_epoch(
     rng: np.random.Generator | None,
     *,
     local: bool,
+    originals: Array | None = None,
 ) -> PackedRows:
     """Packs samples, which are given and numbered in reading order. `local` keeps them near their place in it.
+
+    Samples with equal `originals` are copies of one.
 
     >>> packed = pack_epoch(np.array([6, 4, 9, 1]), RowSettings(10, 1, None, "partial"), abs, 2, None, local=True)
     >>> sorted(packed.samples.reshape(2, 2).tolist())
@@ -74,20 +81,41 @@ def pack_epoch(
     if not layers:
         raise all_dropped(len(lengths), world_size)
     wanted = count_rows(patterns) if settings.remainder == "drop" else layers * world_size
-    if rng and len(lengths) < _THIN * len(histogram.tops):
-        fresh = (settings.patterns(histogram, rng) for _ in range(_REPACKS))
-        patterns = next((other for other in fresh if count_rows(other) <= wanted), patterns)
-    costs = [cost(top) for top in histogram.tops.tolist()]
+    fresh = _repacked(classes, histogram, originals, settings, (-(-layers // settings.rows), world_size), rng)
+    fitting = (other for other in fresh if count_rows(other.patterns) <= wanted)
+    classes, patterns, spans = next(fitting, Spanned(classes, patterns, 1))
+    costs = [cost(top) for top in histogram.tops.tolist()] * spans
     patterns = [*_divided(patterns, costs, wanted - count_rows(patterns)), Pattern([], 0)]
     pattern_costs = np.array([sum(costs[slot] for slot in pattern.classes) for pattern in patterns])
-    rows = _by_falling_cost(patterns, pattern_costs, layers * world_size, rng).reshape(layers, world_size)
-    rows = _balanced(_in_steps(rows, settings.rows, rng), pattern_costs, rng).transpose(2, 0, 1)
+    pattern_spans = np.array([each.classes[0] // len(histogram.tops) if each.classes else spans for each in patterns])
+    rows = _by_cost(patterns, pattern_costs, pattern_spans, layers * world_size, rng).reshape(layers, world_size)
+    rows = _balanced(_in_steps(rows, pattern_spans, settings.rows, rng), pattern_costs, rng).transpose(2, 0, 1)
     rows = np.take_along_axis(rows, np.argsort(rows < 0, axis=2, kind="stable"), 2)  # missing rows go last
     sizes = np.array([len(pattern.classes) for pattern in patterns])
     slots = np.fromiter(itertools.chain.from_iterable(pattern.classes for pattern in patterns), classes.dtype)
     counts = sizes[rows]
     slots = slots[ranges((np.cumsum(sizes) - sizes)[rows].ravel(), counts.ravel())]
     return PackedRows(_dealt(classes, slots, counts.sum(2), len(costs), local), counts, pattern_costs[rows].sum(2).T)
+
+
+def _repacked(
+    classes: Array,
+    histogram: Histogram,
+    originals: Array | None,
+    settings: RowSettings,
+    epoch: tuple[int, int],
+    rng: np.random.Generator | None,
+) -> Iterator[Spanned]:
+    """This epoch's own packings, the best first, where samples are too few for dealing to mix them.
+
+    `epoch` is its steps and ranks.
+    """
+    few, (steps, world_size) = _THIN * len(histogram.tops), epoch
+    if rng and originals is not None and len(np.unique(originals)) < min(few, len(originals)):
+        spans, packer = spans_of(originals, world_size, steps), functools.partial(settings.patterns, rng=rng)
+        yield from (pack_spans(classes, spans, histogram.tops, packer, passed) for passed in _PASSED)
+    if rng and len(classes) < few:
+        yield from (Spanned(classes, settings.patterns(histogram, rng), 1) for _ in range(_REPACKS))
 
 
 def _divided(patterns: list[Pattern], costs: list[float], more: int) -> list[Pattern]:
@@ -110,31 +138,35 @@ def _divided(patterns: list[Pattern], costs: list[float], more: int) -> list[Pat
     return [Pattern(classes, copies) for _, _, classes, copies in heap]
 
 
-def _by_falling_cost(patterns: list[Pattern], costs: Array, count: int, rng: np.random.Generator | None) -> Array:
-    """The pattern of each of `count` rows. Rows too many are dropped at random, and rows missing are -1."""
-    order = np.argsort(-costs, kind="stable")
+def _by_cost(patterns: list[Pattern], costs: Array, spans: Array, count: int, rng: np.random.Generator | None) -> Array:
+    """The pattern of each of `count` rows. Rows too many are dropped at random, and rows missing are -1.
+
+    Costs fall and rise by turns from span to span, so that neighbours are alike where two spans meet.
+    """
+    order = np.lexsort((np.where(spans % 2, costs, -costs), spans))
     rows = order.repeat(np.array([pattern.copies for pattern in patterns])[order])
     if len(rows) > count:
         return np.delete(rows, rng.choice(len(rows), len(rows) - count, replace=False)) if rng else rows[:count]
     return np.pad(rows, (0, count - len(rows)), constant_values=-1)
 
 
-def _in_steps(layers: Array, rows: int, rng: np.random.Generator | None) -> Array:
+def _in_steps(layers: Array, spans: Array, rows: int, rng: np.random.Generator | None) -> Array:
     """Steps × rows × ranks, from layers: sets of rows of like cost, one for each rank.
 
-    Each pattern is spread evenly over the epoch, so that every stretch of it has slots for all lengths.
+    Each pattern is spread evenly over its span, so that every stretch of that has slots for all lengths.
     """
     firsts = np.flatnonzero(np.diff(layers[:, 0], prepend=-2))
     runs = np.diff(firsts, append=len(layers))
     within = ranges(np.zeros_like(runs), runs) + (rng or generator("steps")).random(len(layers))
-    times = within / runs.repeat(runs)
-    times[(layers < 0).any(1)] = 1  # only the last step may lack rows
+    times = spans[layers[:, 0]] + within / runs.repeat(runs)
+    times[(layers < 0).any(1)] = np.inf  # only the last step may lack rows
     layers = layers[np.argsort(times)]
     return np.pad(layers, ((0, -len(layers) % rows), (0, 0)), constant_values=-1).reshape(-1, rows, layers.shape[1])
 
 
 def _balanced(steps: Array, costs: Array, rng: np.random.Generator | None) -> Array:
     """Takes a step's layers from the most uneven on, and gives each one's dearest row to the least loaded rank."""
+    steps = np.take_along_axis(steps, np.argsort(-costs[steps], axis=2, kind="stable"), 2)
     uneven = costs[steps[:, :, 0]] - costs[steps[:, :, -1]]
     turns = np.argsort(-uneven, axis=1, kind="stable")
     every = np.arange(len(steps))[:, None]

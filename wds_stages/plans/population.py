@@ -86,6 +86,17 @@ class Population:
         """The storage numbers of these rows."""
         return rows if self.numbers is None else self.numbers[rows]
 
+    @property
+    def has_copies(self) -> bool:
+        return "copy" in self.marks and bool(self.marks["copy"].any())
+
+    def originals(self, rows: Array) -> Array:
+        """A number for each of these rows, which the copies of a sample, or of its piece, share."""
+        numbers: Array = self.stored(rows).astype(np.int64)
+        if (pieces := self.marks.get("piece")) is not None:
+            numbers = numbers * (int(pieces.max()) + 1) + pieces[rows]
+        return numbers
+
     def repeated(self, times: Array, mark: str) -> Population:
         """Each member `times` times (one count a member; 0 leaves it out), with its copies numbered in `mark`.
 

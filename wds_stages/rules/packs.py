@@ -137,7 +137,10 @@ class PackRule(Rule):
         order, edges = homes(population, world_size, rng)
         order = order if fits.all() else order[fits[order]]
         lengths, local = shapes.columns()[2][order], edges is not None or rng is None
-        packed = pack_epoch(lengths, self._settings, self._cost_of_length, world_size, rng, local=local)
+        originals = population.originals(population.rows(order)) if population.has_copies else None
+        packed = pack_epoch(
+            lengths, self._settings, self._cost_of_length, world_size, rng, local=local, originals=originals
+        )
         counts = packed.counts.sum(2)  # ranks × steps
         # A rank with nothing real left repeats whichever sample comes next.
         starts = (np.cumsum(counts).reshape(counts.shape) - counts).T % len(packed.samples)

@@ -17,6 +17,7 @@ from ..core.cost import Capacity
 from ..core.seeds import generator
 from ..core.shape import Array, Shape, Sizes, describe
 from ..core.step import Step
+from ..plans.copies import copies_apart
 from ..plans.course import Refuse
 from ..plans.evenness import evened
 from ..plans.layout import bucket_layout, layout_steps
@@ -91,7 +92,7 @@ class PooledRule(Rule):
         forms = [Step(shape, size) for shape, size in zip(pools.shapes, pools.batch_sizes)]
         plan = Plan.fill(population, pools.labels, layout, forms, pad=self.remainder == "pad", epoch=epoch, rng=rng)
         self._warn_of_waste(plan, pools, counts)
-        return evened(plan, np.array(costs) if self.sync == "cost" else None)
+        return evened(copies_apart(plan), np.array(costs) if self.sync == "cost" else None)
 
     def steps_of(self, counts: Array, batch_sizes: list[int], world_size: int) -> int:
         return layout_steps(counts, batch_sizes, world_size=world_size, sync=self.sync, remainder=self.remainder)
