@@ -110,6 +110,24 @@ def test_bfloat16_comes_from_a_worker_as_stored(tmp_path):
     torch.testing.assert_close(batch["pth"], torch.stack([latent(0, torch.bfloat16)] * 2), rtol=0, atol=0)
 
 
+@both_ways
+def test_a_transform_may_not_enlarge_arrays_past_the_budget(tmp_path, source):
+    def batches(change, **options):
+        stage = ws.bucket_batched(ExactBuckets(), transform=lambda sample, *_: change(sample["npy"]), **options)
+        return [tuple(batch["x"].shape) for batch in source(urls).compose(stage)]
+
+    def doubled(array):
+        return {"x": array.repeat(1, 2, 2)}
+
+    urls = written(tmp_path, [{"npy": np.zeros((4, 6, 10))}] * 4)
+    with pytest.raises(ws.SampleError, match=r"00000000\d .*grew from 6.10 to 12.20 .*budget"):
+        batches(doubled, budget=256)
+    assert batches(doubled, budget=256, size=lambda sample: (12, 20)) == [(1, 4, 12, 20)] * 4
+    assert batches(doubled, batch_size=4) == batches(doubled, batch_size=4, budget=960) == [(4, 4, 12, 20)]
+    assert batches(lambda array: {"x": array[:, :3]}, budget=256) == [(4, 4, 3, 10)]
+    assert batches(lambda array: {"x": array.flatten(1)}, budget=256) == [(4, 4, 60)]
+
+
 def test_a_transform_is_given_tensors_of_its_own():
     def double(sample, shape, rng):
         return (sample[0].mul_(2),)

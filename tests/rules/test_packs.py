@@ -256,6 +256,20 @@ def test_vast_rows_are_planned_as_quickly(capacity, rows):
     assert len(ws.plan_epoch(sizes, ws.pack_batched(capacity))) == rows
 
 
+def test_vast_rows_are_refused_before_they_are_padded():
+    samples = [{"input_ids": [1, 2]}]
+    with pytest.raises(ValueError, match="lower capacity or rows"):
+        next(ws.pack_batched(10**12)(samples))
+    flat = next(ws.pack_batched(10**12, collate=ws.pack_collate(flatten=True))(samples))
+    assert flat["input_ids"].tolist() == [[1, 2]]
+
+
+def test_counts_by_row_are_told_that_a_row_holds_several_samples():
+    batch = next(ws.pack_batched(8)([{"input_ids": [1, 2]}] * 3))
+    with pytest.raises(ValueError, match=r"each of the batch's 3 samples.*a row holds several"):
+        ws.loss_weight(batch, counts=(batch["labels"] >= 0).sum(1))
+
+
 def test_seconds_are_packed_too():
     stage = ws.pack_batched(3.0, size="seconds", collate=lambda rows: [s["seconds"] for s in rows[0]])
     assert sorted(map(sorted, stage({"seconds": s} for s in (0.5, 1.25, 2.5, 1.75)))) == [[0.5, 2.5], [1.25, 1.75]]

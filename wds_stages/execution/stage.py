@@ -31,6 +31,7 @@ from ..rules.rule import Rule
 from ..rules.schedules.schedule import Schedule
 from .finish import Collate, Finisher, Transform
 from .lengths import gives_sides, measuring_collated, overlong_of, padding_of
+from .regrown import WithinBudget
 from .run import CURRENT, Counts, Run
 from .streamed.runner import Batches, StreamedPass
 
@@ -75,6 +76,7 @@ class Stage:
     def finisher(self, counts: Counts, handler: Handler) -> Finisher:
         transform, collate = self.transform, self.collate
         if self.measure and self.measure.axes:
+            transform = transform and WithinBudget(transform, self.measure, self.rule)
             transform, collate = LoadArrays(transform), stacking(collate, self.measure.axes)
         if self.measure and self.measure.fps and transform and not hasattr(transform, "sizing"):
             transform = AtRate(transform, self.measure.fps)

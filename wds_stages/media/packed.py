@@ -24,6 +24,7 @@ from .sequences import bad_sample, collate_error, collate_rest, path_to, sequenc
 from .vectors import stored_vectors
 
 IGNORED = -100  # the label that torch's cross entropy skips
+_MOST_PADDED = 1 << 28  # rows × capacity, which is 7 GiB of tokens' tensors
 _BESIDE_TOKENS = re.compile("mask|label|position|type_ids|weight", re.IGNORECASE)  # as long as the tokens, but not them
 
 
@@ -57,6 +58,10 @@ def places(rows: Sequence[Sequence[Any]], lengths: Sequence[int]) -> tuple[Array
     edges = before[np.concatenate([[0], np.cumsum(counts)])]  # rows + 1: the same
     used = (edges[1:] - edges[:-1]).tolist()
     width = int(getattr(rows, "capacity", max(used)))
+    if len(rows) * width > _MOST_PADDED:
+        raise ValueError(
+            f"{len(rows)} row(s) of {width:,} are over the limit of {_MOST_PADDED:,} in a batch; lower capacity or rows"
+        )
     if max(used) > width:
         sample = rows[used.index(max(used))][0]
         problem = f"is in a row of {max(used)}, over the capacity of {width}"

@@ -106,6 +106,10 @@ class Rule(ABC):
         """The places of those samples whose batch or row is too full, given the lengths that they are collated at."""
         return []
 
+    def budget_holds(self, size: Shape, shape: Shape) -> bool:
+        """Whether a full batch of `shape` keeps its budget once its samples have this `size`."""
+        return True
+
     # The length, from counts alone
 
     def tally(self, population: Population) -> Tally:

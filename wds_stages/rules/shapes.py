@@ -90,6 +90,10 @@ class ShapeRule(PooledRule):
         queues = Queues(self.capacity, place.most_bytes, queue_for)
         return CountedShapes(queues) if self._watches_shapes else queues
 
+    def budget_holds(self, size: Shape, shape: Shape) -> bool:
+        budget = self.capacity.budget
+        return budget is None or self.cost_of(size) * self.capacity.count(shape) <= budget
+
     def evaluation(self) -> Rule:
         buckets = self.buckets.evaluation() if hasattr(self.buckets, "evaluation") else self.buckets
         return Rule.evaluation(replace(self, buckets=buckets))

@@ -76,9 +76,10 @@ def _real_items(batch: Any, counts: Any) -> torch.Tensor:
         raise ValueError(f"counts names the field {counts!r}, but the batch has only {', '.join(map(str, batch))}")
     counts = torch.as_tensor(batch[counts] if isinstance(counts, str) else counts).detach()
     if counts.shape != real.shape:
+        fix = 'a row holds several, as batch["__row__"] says' if "__row__" in batch else "for a mask, pass mask.sum(1)"
         raise ValueError(
             f"counts must be one number for each of the batch's {len(real)} samples, but has the shape "
-            f"{tuple(counts.shape)}; for a mask, pass mask.sum(1)"
+            f"{tuple(counts.shape)}; {fix}"
         )
     if not (counts.isfinite() & (counts >= 0)).all():
         raise ValueError(f"counts must be 0 or more, not {counts.tolist()}")
