@@ -10,8 +10,8 @@ from ..core.checks import one_of, positive
 from ..media.collated import reads_of
 from ..media.fields import FieldSpec
 from ..media.measure import Measure
-from ..rules.lengths import Padding
 from ..rules.overlong import CHOICES, Overlong
+from ..rules.padding import Padding
 
 
 def overlong_of(argument: str, most: float | None, choice: str, transform: Any) -> Overlong | None:

@@ -12,8 +12,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, get_args
 
-import numpy as np
-
 from ..core.axes import checked_axes
 from ..core.problem import Problem
 from ..core.shape import Measures, Shape
@@ -24,6 +22,7 @@ from .arrays.stored import Stored
 from .audio.load import longer_than_stated
 from .audio.recording import SLACK_SECONDS
 from .fields import FieldSpec, check_spec, fields_of, find_field, named_field
+from .given import given_size
 from .kind import Wanted
 from .kinds import ARRAY, BY_ENDING, KINDS, NOT_MEDIA, REVISION, VIDEO, extension, kind_of, opened
 from .paths import split_path, value_at
@@ -167,16 +166,7 @@ class Measure:
 
     def __call__(self, sample: Any) -> Shape:
         if callable(self.spec):
-            given = self.spec(sample)
-            if self.measures == "picture" and isinstance(given, numbers.Real):
-                raise Problem(f"was given the size {given!r}; make size= return a Shape with height and width")
-            size = _as_size(given)
-            if self.measures == "length" and _lacks_length(given, size):
-                raise Problem(
-                    f"was given the size {given!r}, which has no length; make size= return a number, or "
-                    "Shape(length=...)"
-                )
-            return self._checked(size)
+            return self._checked(given_size(self.spec(sample), self.measures))
         fields = fields_of(sample)
         paths = self._paths(fields)
         size = self._checked(self._from_media(fields) if paths is None else self._at_paths(fields, paths))
@@ -333,31 +323,5 @@ def _plain(value: Any, axis: str) -> Any:
     return value
 
 
-def _lacks_length(given: Any, size: Shape) -> bool:
-    """A pair, or `Shape(n)`, whose n is a height. A picture of one frame has a width too."""
-    if size.length != 1:
-        return False
-    if isinstance(given, Mapping):
-        return "length" not in given
-    if isinstance(given, Shape):
-        return size.height > 1 and (size.width, size.length) == (1, 1) and not isinstance(size.length, float)
-    return bool(np.shape(given) == (2,))
-
-
 def _usable(value: Any) -> bool:
     return isinstance(value, (int, float, numbers.Real)) and not isinstance(value, bool) and 0 < float(value) < math.inf
-
-
-def _as_size(value: Any) -> Shape:
-    """A Shape of Python numbers, from a Shape, a mapping, a (height, width) pair or a length."""
-    if type(value) is int:
-        return Shape(1, 1, value)
-    if isinstance(value, Mapping):
-        value = Shape(**value)
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, numbers.Real):
-        value = (1, 1, value)
-    if not isinstance(value, (tuple, list)) or len(value) not in (2, 3):
-        raise Problem(f"was given the size {value!r}; make size= return a Shape, or a number for a length")
-    height, width, length = (v.item() if hasattr(v, "item") else v for v in Shape(*value))
-    return Shape(round(height), round(width), length)

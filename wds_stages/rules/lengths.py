@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,8 +19,10 @@ from ..plans.population import Population
 from .buckets.length import LengthBuckets
 from .grouping import Grouping, StreamPlace
 from .overlong import Overlong
+from .padding import Padding
 from .pooled import PooledRule, Pools
 from .queues import Queues, Sided, SortedPool
+from .rising import Rising
 from .rule import Rule, distinct
 from .waste import Waste
 
@@ -36,44 +38,6 @@ _OUTLIER_GAP = 0.25
 _GRAIN = 1 / 1024
 _SLICE = 1 << 16
 _SIZES_KEPT = 1 << 14
-
-
-class Rising:
-    """Sorted lengths, held as a histogram."""
-
-    sides: Array | None = None  # the greatest height and width at each length
-
-    def __init__(self, values: Array, counts: Array) -> None:
-        self.values, self._ends = values, np.concatenate([[0], np.cumsum(counts)])
-
-    def at(self, place: Any) -> Any:
-        return self.values[self._ends.searchsorted(place, "right") - 1]
-
-    def greatest(self, start: int, stop: int) -> Shape:
-        """The greatest height, width and length from one place to another."""
-        first, last = self._ends.searchsorted([start, stop - 1], "right") - 1
-        height, width = (1, 1) if self.sides is None else self.sides[first : last + 1].max(0).tolist()
-        return Shape(height, width, self.values[last].item())
-
-    def up_to(self, length: Any) -> int:
-        """How many are no longer than this."""
-        return int(self._ends[self.values.searchsorted(length, "right")])
-
-
-class Padding(NamedTuple):
-    """What the collate pads to, in tokens or frames; or with a `rate`, in samples of audio."""
-
-    least: int
-    multiple: int
-    rate: int | None = None
-
-    def of(self, length: float) -> float:
-        """The same kind of length, padded. One in another unit stays as it is."""
-        if isinstance(length, float) != bool(self.rate):
-            return length
-        count = int(length * self.rate + 1e-4) if self.rate else length
-        padded = self.least or count + -count % self.multiple
-        return max(length, padded / self.rate if self.rate else padded)
 
 
 @dataclass(frozen=True)

@@ -1,66 +1,44 @@
-"""A Trainer for transformers that takes batches as a stage made them."""
+"""The trainer: its loaders, its checkpoints and its steps."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import itertools
 import json
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-import webdataset as wds
-
-from .core.extras import need
-from .core.seeds import generator
-from .execution.planned.dataset import PlannedDataset
-from .execution.ranks import follow_trainer
-from .training.datamodule import loader_options
-from .training.evaluation import evaluation_loader, for_evaluation
-from .training.loader import WebLoader
-from .training.model_inputs import Inputs, ModelInputs
-from .training.predictions import Gathered, Outputs, Part, together
-from .training.weights import mean_factor
-
-need("transformers", "huggingface")
-need("accelerate", "huggingface")
-
-from transformers import EvalPrediction, PreTrainedModel, Trainer  # noqa: E402
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # noqa: E402
-from transformers.trainer_utils import (  # noqa: E402
-    EvalLoopOutput,
-    PredictionOutput,
-    denumpify_detensorize,
+from transformers import Trainer
+from transformers.trainer_utils import (
     get_last_checkpoint,
     has_length,
 )
-from transformers.utils.generic import TransformersKwargs  # noqa: E402
-from transformers.utils.import_utils import is_datasets_available  # noqa: E402
+from transformers.utils.import_utils import is_datasets_available
 
-__all__ = ["ShardTrainer", "ShardTrainerMixin"]
+from ..core.extras import need
+from ..core.seeds import generator
+from ..execution.planned.dataset import PlannedDataset
+from ..execution.ranks import follow_trainer
+from ..training.datamodule import loader_options
+from ..training.evaluation import evaluation_loader, for_evaluation
+from ..training.loader import WebLoader
+from ..training.weights import mean_factor
+from .base import is_ours
+from .evaluating import Evaluating
 
 STATE_FILE = "loader_state.json"
 
-_Trainer: Any = Any if TYPE_CHECKING else object
 
-
-class Predictions(PredictionOutput):
-    """With `keys`: each row's key or, for packed rows, the list of its real samples' keys."""
-
-    keys: list[Any]
-
-
-class ShardTrainerMixin(_Trainer):  # type: ignore[misc]
+class ShardTrainerMixin(Evaluating):
     """Makes a subclass of `transformers.Trainer` a `ShardTrainer`. It must come first among the bases.
 
     class ShardSFTTrainer(ShardTrainerMixin, trl.SFTTrainer): ...
     """
 
-    control: Any
     model: Any
     model_wrapped: Any
 
@@ -69,7 +47,7 @@ class ShardTrainerMixin(_Trainer):  # type: ignore[misc]
         if len(names) < len(args):  # a subclass that passes its *args on
             names = list(inspect.signature(Trainer).parameters)
         given = dict(zip(names, args)) | kwargs
-        ours = {name: given[name] for name in ("train_dataset", "eval_dataset") if _is_ours(given.get(name))}
+        ours = {name: given[name] for name in ("train_dataset", "eval_dataset") if is_ours(given.get(name))}
         # Some trainers take only a dataset of their own kind, and prepare it as they are made.
         args = tuple(
             _stand_in() if name in ours else value for name, value in itertools.zip_longest(names[: len(args)], args)
@@ -83,14 +61,14 @@ class ShardTrainerMixin(_Trainer):  # type: ignore[misc]
             )
         self._checkpoint: Path | None = None
         self._train_loader: WebLoader | None = None
-        self._eval_loaders: dict[int, tuple[Any, Any]] = {}
-        self._keys: list[Any] = []
+        self._eval_loaders = {}
+        self._keys = []
         self._factor = 0.0  # the weight of one real label in this step
 
     # Loaders
 
     def get_train_dataloader(self) -> Any:
-        if not _is_ours(loader := self.train_dataset):
+        if not is_ours(loader := self.train_dataset):
             return super().get_train_dataloader()
         options = self._loader_options()
         if not isinstance(loader, WebLoader):
@@ -105,14 +83,14 @@ class ShardTrainerMixin(_Trainer):  # type: ignore[misc]
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
-        if not _is_ours(dataset):
+        if not is_ours(dataset):
             return super().get_eval_dataloader(eval_dataset)
         if id(dataset) not in self._eval_loaders:
             self._eval_loaders[id(dataset)] = dataset, self.get_test_dataloader(dataset)
         return self._eval_loaders[id(dataset)][1]
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
-        if not _is_ours(test_dataset):
+        if not is_ours(test_dataset):
             return super().get_test_dataloader(test_dataset)
         options = self._loader_options()
         return (
@@ -154,7 +132,7 @@ class ShardTrainerMixin(_Trainer):  # type: ignore[misc]
         if (found := resume_from_checkpoint) is True:
             found = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
         self._checkpoint = Path(found) if found and not self.args.ignore_data_skip else None
-        if _is_ours(self.train_dataset) and self._train_loader is None:
+        if is_ours(self.train_dataset) and self._train_loader is None:
             self._undo_preparation()
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
@@ -232,7 +210,7 @@ class ShardTrainerMixin(_Trainer):  # type: ignore[misc]
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
-    # The loss
+    # Steps
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         """One optimizer step's batches, each weighted by its share of all ranks' real labels in that step."""
@@ -249,124 +227,6 @@ class ShardTrainerMixin(_Trainer):  # type: ignore[misc]
         with self._mean_loss(prepared.items, prepared.items * self._factor):
             return super().training_step(model, prepared.keywords, None)
 
-    @contextlib.contextmanager
-    def _mean_loss(self, count: int, weight: float) -> Iterator[None]:
-        """Within this, `compute_loss` (a subclass's too) gives `weight` times the mean over this one batch.
-
-        Some models divide their loss by `num_items_in_batch` and others take it and do not, so the one number
-        for which all agree is the batch's own count. Trainer's own scaling is turned off.
-        """
-        inner = self.compute_loss
-
-        def compute_loss(model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Any:
-            items = torch.tensor(max(1, count), device=self.args.device)
-            result = inner(model, inputs, return_outputs=return_outputs, num_items_in_batch=items)
-            loss = result[0] if return_outputs else result
-            loss = (loss if count else loss.nan_to_num()) * weight
-            return (loss, result[1]) if return_outputs else loss
-
-        with (
-            _changed(self, compute_loss=compute_loss, current_gradient_accumulation_steps=1),
-            _changed(self.args, average_tokens_across_devices=False),
-        ):
-            yield
-
-    def _model_inputs(self) -> ModelInputs:
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
-        parameters = inspect.signature(model.forward).parameters
-        label = "labels" if "labels" in self.label_names or not self.label_names else self.label_names[0]
-        taken = {*parameters, *self.label_names, "labels"}
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            taken |= {*TransformersKwargs.__annotations__, "shift_labels"}
-        # Trainer's own test misses the models whose names do not say so, such as GPT-2's.
-        causal = any(kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(model).__mro__)
-        shifts = self._loss_shifts_labels or (causal and not model.config.is_encoder_decoder)
-        return ModelInputs(
-            taken=taken if self.args.remove_unused_columns else None,
-            named=set(parameters),
-            main=getattr(model, "main_input_name", "input_ids"),
-            label=label,
-            shifts=shifts,
-            stock=isinstance(model, PreTrainedModel),
-            counts_padding="position_ids" in parameters and not any(map(_numbers_positions, model.modules())),
-        )
-
-    # Evaluation
-
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not _is_ours(eval_dataset):
-            return super().evaluate(eval_dataset, *args, **kwargs)
-        # Some trainers would prepare a dataset that is passed to them here.
-        with _changed(self, eval_dataset=eval_dataset, _eval_loaders=dict(self._eval_loaders)):
-            return super().evaluate(None, *args, **kwargs)
-
-    def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """The output also has `keys`, which say what sample each row is."""
-        output = super().predict(test_dataset, *args, **kwargs)
-        if _is_ours(test_dataset):
-            output = Predictions(*output)
-            output.keys = self._keys
-        return output
-
-    def evaluation_loop(
-        self,
-        dataloader: Any,
-        description: str,
-        prediction_loss_only: bool | None = None,
-        ignore_keys: list[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> Any:
-        """Trainer's own weighs all batches alike, and cannot gather those of unequal sizes."""
-        ours = isinstance(dataloader, WebLoader)
-        # Over no batches, it only makes the model ready.
-        output = super().evaluation_loop(
-            [] if ours else dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-        )
-        if not ours:
-            return output
-        args, metrics = self.args, {}
-        loss_only = args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        self.callback_handler.eval_dataloader = dataloader
-        dataloader.set_epoch(0)
-        gathered = Gathered(keep=not args.batch_eval_metrics or description == "Prediction")
-        prepare, batches = self._model_inputs(), iter(dataloader)
-        batch = next(batches, None)
-        while batch is not None:
-            step = gathered.add(self._predicted(batch, prepare(batch), loss_only, ignore_keys))
-            self.control = self.callback_handler.on_prediction_step(args, self.state, self.control)
-            batch = next(batches, None)
-            if args.batch_eval_metrics and step:
-                metrics = self._metrics_of(together(step), compute_result=batch is None)
-        whole, self._keys = gathered.result(args.eval_do_concat_batches)
-        if not args.batch_eval_metrics:
-            metrics = self._metrics_of(whole)
-        metrics = denumpify_detensorize(metrics)  # type: ignore[no-untyped-call]
-        metrics |= {"loss": gathered.loss} if gathered.loss is not None else {}
-        prefix = f"{metric_key_prefix}_"
-        metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
-        return EvalLoopOutput(whole.predictions, whole.label_ids, output.metrics | metrics, gathered.samples)
-
-    def _predicted(self, batch: Any, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None) -> Part | None:
-        """None on all but the first of the ranks that share a batch, and for one of repeats alone."""
-        with self._mean_loss(inputs.items, 1.0):
-            loss, logits, labels = self.prediction_step(self.model, dict(inputs.keywords), loss_only, ignore_keys)
-        if logits is not None and self.preprocess_logits_for_metrics is not None:
-            logits = self.preprocess_logits_for_metrics(logits, labels)
-        if not inputs.samples or self.args.process_index % self.get_tp_size():
-            return None
-        main = getattr(self.model, "main_input_name", "input_ids")
-        shown = inputs.keywords[main] if "inputs" in self.args.include_for_metrics else None
-        each = None
-        if loss is not None and "loss" in self.args.include_for_metrics:
-            each = loss.repeat(len(inputs.samples))
-        return Part.of(batch, inputs, loss, Outputs(logits, labels, shown, each))
-
-    def _metrics_of(self, outputs: Outputs, **options: Any) -> Any:
-        if self.compute_metrics is None or outputs.predictions is None or outputs.label_ids is None:
-            return {}
-        return self.compute_metrics(EvalPrediction(*outputs), **options) or {}
-
 
 class ShardTrainer(ShardTrainerMixin, Trainer):
     """A `transformers.Trainer` for datasets with a stage composed onto them, or `ws.WebLoader`s.
@@ -379,30 +239,6 @@ class ShardTrainer(ShardTrainerMixin, Trainer):
     """
 
 
-def _is_ours(dataset: Any) -> bool:
-    if isinstance(dataset, Mapping):
-        return any(map(_is_ours, dataset.values()))
-    return isinstance(dataset, wds.DataPipeline)
-
-
-def _numbers_positions(module: Any) -> bool:
-    """As RoBERTa and Qwen2-VL do, by rules of their own that skip padding."""
-    return hasattr(module, "create_position_ids_from_input_ids") or hasattr(module, "get_rope_index")
-
-
 def _stand_in() -> Any:
     row = {"input_ids": [0, 0], "labels": [0, 0]}
     return need("datasets", "huggingface").Dataset.from_list([row]) if is_datasets_available() else [row]
-
-
-@contextlib.contextmanager
-def _changed(target: Any, **values: Any) -> Iterator[None]:
-    """Sets attributes for a while."""
-    before = {name: vars(target)[name] for name in values if name in vars(target)}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del vars(target)[name]
-        vars(target).update(before)
