@@ -81,7 +81,7 @@ def _given_tokens(source):
 def cases():
     small, blocks = shards(), shards(block_size=70)
     large, by_fractions = ((1, 30), (2, 5)), {"repeats": {"small": 0.4, "twelve": 1.5}}
-    cut = {"size": _tokens, "size_id": "tokens 1"}
+    cut, lax = {"size": _tokens, "size_id": "tokens 1"}, {"handler": wds.ignore_and_continue}
     found = {
         "large aspect": case(shards("large"), aspect(batch_size=64), legs=large),
         "large bands in blocks": case(shards("large", block_size=5000), bands(7000), legs=((2, 45), (9, 2))),
@@ -120,6 +120,14 @@ def cases():
         "windows": case(_given_tokens(small), bands(max_length=100, overlong="window", **cut)),
         "split lengths": case(_given_tokens(small), bands(max_length=100, overlong="split", **cut)),
         "split packs": case(_given_tokens(blocks), packs(128, overlong="split", rows=6, **cut)),
+        "merged patches": case(blocks, packs(600, PICTURE, grid=objects()["qwen2vl"])),
+        "patches and more": case(small, packs(3300, CLIP | {"length": "json.dense"}, grid=objects()["siglip2"], **lax)),
+        "packs on a weighted mix": case(mixed(weights=[3, 1], by="length", total=90_000), packs(rows=2)),
+        "packs on a tempered mix": case(mixed(temperature=3, total=400), packs(600, **lax)),
+        "windows on a mix": case(_given_tokens(mixed(weights=[1, 1])), packs(128, overlong="window", rows=6, **cut)),
+        "padded lengths": case(
+            _given_tokens(blocks), bands(collate=ws.dict_collate_and_pad("ids", pad_multiple=32), **cut)
+        ),
     }
     stages = {
         "batched": functools.partial(ws.batched, 6),
@@ -138,6 +146,24 @@ def cases():
             remainder = ("partial", "pad", "drop")[(number + turn) % 3]
             found[name + place] = case(source, make(remainder=remainder), legs=((2, 7), (3, 3)))
     return found
+
+
+def counted():
+    """Datasets in blocks, given their shards and `index_dir`, whose counts are kept."""
+
+    def opened(urls, folder):
+        return ws.IndexedShards(urls, block_size=70, index_dir=folder)
+
+    def blended(urls, folder):
+        return ws.mix({"a": opened(urls, folder), "b": opened(urls, folder).where("score > 4")}, weights=[1, 2])
+
+    return {
+        "aspect": lambda *place: opened(*place).compose(aspect()),
+        "bands": lambda *place: opened(*place).where("score >= 2").compose(bands()),
+        "seconds": lambda *place: opened(*place).compose(bands(90, "json.duration", cost=ws.quadratic_cost(30))),
+        "packs": lambda *place: opened(*place).compose(packs()),
+        "mix": lambda *place: blended(*place).compose(ws.batched(8)),
+    }
 
 
 def buckets():

@@ -2,12 +2,13 @@
 
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
 
 import wds_stages as ws
-from tests.formats import pinned, pinned_2
+from tests.formats import pinned, pinned_2, pinned_steps
 
 STORED = Path(__file__).parent / "version-2"
 STATES = json.loads((STORED / "states.json").read_text())
@@ -43,3 +44,20 @@ def test_saved_buckets_load(name):
     loaded = ws.load_buckets(STORED / f"buckets-{name}.json")
     assert loaded == pinned_2.buckets()[name]
     assert pinned_2.behaviour(loaded) == BEHAVIOUR[name]
+
+
+@pytest.mark.filterwarnings("ignore:.*starts at step 0")
+@pytest.mark.parametrize("saved_again", [False, True])
+def test_pickled_stages_transforms_and_collates_give_the_same_batches(saved_again):
+    loaded, expected = pickle.loads((STORED / "steps.pickle").read_bytes()), (STORED / "steps.json").read_text()
+    loaded = pickle.loads(pickle.dumps(loaded)) if saved_again else loaded
+    for name, digests in json.loads(expected).items():
+        assert pinned_steps.behaviour(name, loaded[name]).items() >= digests.items(), name
+
+
+@pytest.mark.parametrize("name", pinned_2.counted())
+def test_kept_counts_give_the_length(name, pinned_data, tmp_path):
+    kept = set(shutil.copytree(STORED / "counts", tmp_path / "counts").iterdir())
+    dataset = pinned_2.counted()[name](pinned_data("small"), tmp_path)
+    assert len(dataset) == json.loads((STORED / "counts.json").read_text())[name]
+    assert set((tmp_path / "counts").iterdir()) == kept, "it counted again"

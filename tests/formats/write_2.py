@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.formats import pinned, pinned_2
+from tests.formats import pinned, pinned_2, pinned_steps
 
 OUT = Path(__file__).parent / "version-2"
 
@@ -23,7 +23,7 @@ def pin(case, data):
     for leg, (ranks, steps) in enumerate(case.legs):
         _, state = pinned.take(case.loaders(data, leg, ranks), state, steps)
         rest, _ = pinned.take(case.loaders(data, leg, ranks), state)
-        assert state["steps"] and rest[0], "the state must lie within its epoch"
+        assert state["steps"] and rest[0], f"the state must lie within its epoch: {case}"
         pins.append({"state": state, "rest": pinned.outcome(rest)})
     return pins
 
@@ -44,6 +44,18 @@ def main(folder):
     for name, buckets in pinned_2.buckets().items():
         if not (path := OUT / f"buckets-{name}.json").exists():
             buckets.save(path)
+    if not (path := OUT / "steps.pickle").exists():
+        path.write_bytes(pickle.dumps(pinned_steps.pickled()))
+    add(OUT / "steps.json", {name: (name, step) for name, step in pinned_steps.pickled().items()}, _behaviour)
+    add(OUT / "counts.json", pinned_2.counted(), lambda make: len(make(data("small"), folder / "kept")))
+    for file in (folder / "kept/counts").glob("*"):
+        if file.is_file():
+            (OUT / "counts").mkdir(exist_ok=True)
+            shutil.copy(file, OUT / "counts")
+
+
+def _behaviour(named):
+    return pinned_steps.behaviour(*named)
 
 
 if __name__ == "__main__":
