@@ -10,7 +10,7 @@ import webdataset as wds
 from PIL import Image
 
 import wds_stages as ws
-from wds_stages.media.image import fast
+from wds_stages.media.image import decode as fast
 
 from . import by_hand, inputs
 from .measure import drain, race, show

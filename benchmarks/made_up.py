@@ -16,12 +16,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from wds_stages.catalog.columns import KEYS, JsonField
-from wds_stages.catalog.index_store import IndexStore
 from wds_stages.catalog.manifest import writer
 from wds_stages.catalog.manifest.build import build_manifest
 from wds_stages.catalog.manifest.file import Manifest
-from wds_stages.catalog.stored import block_draw
-from wds_stages.media.measure import Measure
+from wds_stages.catalog.tar.index_store import IndexStore
+from wds_stages.catalog.tar.source import block_draw
+from wds_stages.sizing.measure import Measure
 
 from .inputs import table
 

@@ -9,8 +9,7 @@ import soundfile
 from PIL import Image
 
 import wds_stages as ws
-from wds_stages.media.kinds import BY_ENDING
-from wds_stages.media.probe import probe
+from wds_stages.media.kinds import BY_ENDING, probe
 
 from . import by_hand, inputs
 from .measure import drain, race, show

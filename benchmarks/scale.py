@@ -24,7 +24,7 @@ import numpy as np
 
 import wds_stages as ws
 from tests.servers import http_server
-from wds_stages.execution.planned.census import Census
+from wds_stages.execution.planned.blocks import SourceBlocks
 from wds_stages.plans.course import block_order
 
 from .made_up import SECONDS, SIDES, write_large, write_real
@@ -56,18 +56,18 @@ def batches(manifest, stage, count=1, state=None):
 
 def keep_counts(manifest, stage, places):
     """Counts the blocks at these places of the first epoch. Gives the steps of all, in the epoch's order."""
-    census = loader_of(manifest, stage).source.shares.census()
-    order = block_order(census, 0).tolist()
-    counted = {order[place]: census._tally(order[place]) for place in places}
-    with mock.patch.object(Census, "_tally", lambda _, block: counted.get(block, counted[order[0]])):
-        return np.take(census.steps(RANKS), order)
+    blocks = loader_of(manifest, stage).source.shares.blocks()
+    order = block_order(blocks, 0).tolist()
+    counted = {order[place]: blocks._tally(order[place]) for place in places}
+    with mock.patch.object(SourceBlocks, "_tally", lambda _, block: counted.get(block, counted[order[0]])):
+        return np.take(blocks.steps(RANKS), order)
 
 
 def state_within(manifest, stage, place, ranks):
     """That of a run which has taken half of the block at this place."""
     loader = loader_of(manifest, stage, ranks)
-    census = loader.source.shares.census()
-    steps = np.take(census.steps(ranks), block_order(census, 0))
+    blocks = loader.source.shares.blocks()
+    steps = np.take(blocks.steps(ranks), block_order(blocks, 0))
     loader.progress.seek(int(steps[:place].sum() + steps[place] // 2))
     return loader.state_dict()
 

@@ -101,8 +101,15 @@ def test_the_multi_node_example_is_killed_and_resumes_exactly(s3, data, tmp_path
 
 def test_docstring_examples():
     modules = [importlib.import_module(module.name) for module in pkgutil.walk_packages(ws.__path__, "wds_stages.")]
-    results = [doctest.testmod(module) for module in modules]
-    assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
+    runner, public = doctest.DocTestRunner(), [getattr(ws, name) for name in ws.__all__]
+    for module in modules:
+        # Public names have the package as their `__module__`, so the finder would pass over them.
+        source = inspect.getsource(module)
+        own = [each for each in public if re.search(rf"^(def|class) {each.__name__}\b", source, re.MULTILINE)]
+        for thing in (module, *own):
+            for test in doctest.DocTestFinder().find(thing, globs=dict(vars(module))):
+                runner.run(test)
+    assert runner.failures == 0 and runner.tries > 80
 
 
 def test_the_api_page_lists_every_public_name_with_its_parameters():

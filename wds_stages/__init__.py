@@ -3,11 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .rules.pickled import keep_released_names
-from .storage.opener import teach_webdataset
+from .compat.names import keep_old_names
 
-keep_released_names()
-teach_webdataset()
+keep_old_names()
 
 if TYPE_CHECKING:
     from .api import *  # noqa: F403

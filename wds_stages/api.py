@@ -1,22 +1,22 @@
 """The public names, which are used as `wds_stages.NAME`."""
 
+from .compat.names import allow_old_names
 from .core.cost import quadratic_cost
 from .core.errors import SampleError, ShardError
 from .core.limits import set_limits
-from .core.shape import Shape, Sizes
-from .core.step import Step
-from .execution.packs import pack_batched
+from .core.shape import Shape, Sizes, Step
 from .execution.planned.indexed_shards import IndexedShards
 from .execution.planned.mix import mix
 from .execution.ranks import epoch_length, split_by_rank
-from .execution.stage import batched, bucket_batched, multigrid_batched, multiscale_batched
-from .media.audio.load import load_audio
+from .execution.stages import batched, bucket_batched, multigrid_batched, multiscale_batched, pack_batched
+from .media.audio.transform import load_audio
 from .media.collate import dict_collate
-from .media.image.fit import fit_image
-from .media.packed import pack_collate
-from .media.pad import dict_collate_and_pad
-from .media.patches import patch_collate
-from .media.video.fit import fit_video
+from .media.collate.packed import pack_collate
+from .media.collate.pad import dict_collate_and_pad
+from .media.collate.patches import patch_collate
+from .media.image.transform import fit_image
+from .media.needs import chain
+from .media.video.transform import fit_video
 from .rules.buckets.aspect import AspectBuckets
 from .rules.buckets.assign import Buckets
 from .rules.buckets.exact import ExactBuckets
@@ -29,7 +29,9 @@ from .rules.schedules.multigrid import Multigrid
 from .rules.schedules.multiscale import MultiScale
 from .rules.schedules.progressive import Progressive
 from .rules.schedules.schedule import Schedule
-from .storage.tar_samples import tar_samples
+from .sizing.declared import Count, Seconds
+from .storage.opener import teach_webdataset
+from .storage.samples import tar_samples
 from .training.contact_sheet import contact_sheet
 from .training.datamodule import DataModule
 from .training.dry_run import plan_report
@@ -41,6 +43,7 @@ from .writer.shards import write_shards
 __all__ = [
     "AspectBuckets",
     "Buckets",
+    "Count",
     "DataModule",
     "ExactBuckets",
     "IndexedShards",
@@ -52,6 +55,7 @@ __all__ = [
     "Progressive",
     "SampleError",
     "Schedule",
+    "Seconds",
     "Shape",
     "ShardError",
     "Sizes",
@@ -60,6 +64,7 @@ __all__ = [
     "WebLoader",
     "batched",
     "bucket_batched",
+    "chain",
     "contact_sheet",
     "dict_collate",
     "dict_collate_and_pad",
@@ -84,3 +89,9 @@ __all__ = [
     "tar_samples",
     "write_shards",
 ]
+
+# Pickles name these by their module, which must outlast any move of the code.
+for _name in __all__:
+    globals()[_name].__module__ = "wds_stages"
+allow_old_names(globals())
+teach_webdataset()

@@ -12,9 +12,9 @@ import pytest
 import wds_stages as ws
 from tests.helpers import Collect, all_keys, read_streamed, real_keys, tar_bytes, write_samples
 from tests.servers import http_server, served
-from wds_stages.catalog import index, index_store
-from wds_stages.catalog.indexing import index_shards
-from wds_stages.core import cpus
+from wds_stages.catalog.tar import index, index_store
+from wds_stages.catalog.tar.indexing import index_shards
+from wds_stages.core import process as cpus
 from wds_stages.storage import arrayfile, local
 
 

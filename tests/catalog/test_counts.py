@@ -13,10 +13,10 @@ import pytest
 import wds_stages as ws
 from tests.helpers import BUCKETS, image_samples, npy, write_samples
 from tests.servers import http_server
-from wds_stages.catalog import index_store
-from wds_stages.catalog.tallies import CountsHome, Tallies
+from wds_stages.catalog.counts import CountsHome, Tallies
+from wds_stages.catalog.tar import index_store
 from wds_stages.cli.main import main
-from wds_stages.execution.planned.census import Census
+from wds_stages.execution.planned.blocks import SourceBlocks
 
 SAMPLES, BLOCKS = image_samples(48), ("--block-size", "12")
 SHAPES = ("--buckets", ",".join(f"{shape.height}x{shape.width}" for shape in BUCKETS.shapes))
@@ -30,7 +30,7 @@ def run(capsys, monkeypatch):
         capsys.readouterr()
         assert main([name, *map(str, arguments), *["--json"] * (name == "plan")]) == 0
         if name == "plan":
-            monkeypatch.setattr(Census, "_tally", None)
+            monkeypatch.setattr(SourceBlocks, "_tally", None)
             return json.loads(capsys.readouterr().out)
 
     return command

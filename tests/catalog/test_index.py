@@ -11,7 +11,7 @@ import pytest
 
 import wds_stages as ws
 from tests.helpers import ROOT, Collect, all_keys, image_samples, image_stage, real_keys, tar_bytes, write_samples
-from wds_stages.catalog import index_store, indexing
+from wds_stages.catalog.tar import index_store, indexing
 
 FORK = multiprocessing.get_context("fork")
 
@@ -233,9 +233,9 @@ def test_where_filters_on_sizes_and_json_and_keeps_the_length_exact(urls):
     dataset = chosen.compose(image_stage(2))
     assert sorted(real_keys(dataset)) == [all_keys(20)[i] for i in np.flatnonzero(wide & good)] != []
     assert (len(dataset), len(chosen), len(shards)) == (sum(1 for _ in dataset), (wide & good).sum(), 20)
-    with pytest.raises(ValueError, match=r"sample 0000 in .*lacks one of \['rank'\]"):
+    with pytest.raises(ValueError, match="field 'rank', which no sample has"):
         len(shards.where(lambda row: row.rank > 1, fields=["rank"]))
     with pytest.raises(AttributeError, match="name it in fields="):
         len(shards.where(lambda row: row.score))
-    with pytest.raises(ValueError, match="none of the 20 samples is left"):
+    with pytest.raises(ValueError, match="which no sample has"):
         len(shards.where(lambda row: row.get("json.rank", False), fields=["json.rank"]))

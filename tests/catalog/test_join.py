@@ -13,7 +13,7 @@ import webdataset as wds
 import wds_stages as ws
 from tests.helpers import Collect, all_keys, image_samples, image_stage, npy, real_keys, write_samples
 from tests.servers import http_server
-from wds_stages.catalog.table import batches, building, lookup
+from wds_stages.catalog.choose.table import batches, building, lookup
 from wds_stages.catalog.values import ArrowValues, Text
 
 COUNT = 12
@@ -158,7 +158,7 @@ def test_joined_sides_and_seconds(urls):
     rows = pa.table({"key": all_keys(3), "h": [10, 20, None], "w": [30.0, 5.0, 1.0], "duration": [1, 2, 0]})
     shards = ws.IndexedShards(urls, handler=(errors := Collect())).join(rows, missing="drop")
     assert list(shards.sizes({"height": "h", "width": "w"})) == [(10, 30, 1), (20, 5, 1)]
-    assert repr(shards.sizes("duration").length.tolist()) == "[1.0, 2.0]"
+    assert repr(shards.sizes(ws.Seconds("duration")).length.tolist()) == "[1.0, 2.0]"
     assert [error.key for error in errors] == ["0002"] * 2 and "joined 'h' and 'w'" in str(errors[0])
 
 

@@ -23,8 +23,8 @@ from tests.helpers import (
     write_samples,
 )
 from tests.servers import http_server
-from wds_stages.catalog import index_store, listed
 from wds_stages.catalog.manifest import build, file, writer
+from wds_stages.catalog.tar import index_store, listed
 from wds_stages.cli.main import main
 
 SAMPLES = image_samples(40)

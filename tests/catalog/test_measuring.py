@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from tests.helpers import image_samples, tar_bytes
-from wds_stages.catalog.index import scan
-from wds_stages.catalog.measuring import StoredSamples
-from wds_stages.core.problem import explain
-from wds_stages.media.measure import Measure
+from wds_stages.catalog.tar.index import scan
+from wds_stages.catalog.tar.measuring import StoredSamples
+from wds_stages.core.errors import explain
+from wds_stages.sizing.measure import Measure
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 import wds_stages as ws
 from tests.helpers import encode, noise, npy, write_samples
 from wds_stages import Shape
-from wds_stages.catalog.index import ShardIndex
-from wds_stages.media.measure import Measure
+from wds_stages.catalog.tar.index import ShardIndex
+from wds_stages.sizing.measure import Measure
 from wds_stages.storage import arrayfile
 
 JPEG = encode(noise(20, 30))

@@ -10,10 +10,12 @@ import pytest
 import wds_stages as ws
 from tests.helpers import SIZES, Collect, all_keys, image_samples, image_stage, npy, real_keys, write_samples
 from tests.servers import http_server, served
-from wds_stages.catalog import indexing, open_shard, vocabulary
-from wds_stages.catalog.groups import Grouping
-from wds_stages.catalog.json_field import JsonField
-from wds_stages.catalog.key_hash import hash_keys
+from wds_stages.catalog.choose import vocabulary
+from wds_stages.catalog.choose.groups import GroupTable
+from wds_stages.catalog.choose.key_hash import hash_keys
+from wds_stages.catalog.columns import JsonField
+from wds_stages.catalog.tar import indexing
+from wds_stages.catalog.tar import reader as open_shard
 from wds_stages.catalog.values import Text
 from wds_stages.cli.main import main
 
@@ -118,7 +120,7 @@ def test_sql_that_cannot_be_answered_says_why(urls, text, message):
 @pytest.mark.parametrize("block_size", [None, 7])
 def test_a_misspelt_field_is_an_error_and_a_rare_one_is_not(urls, keeps, block_size):
     shards = ws.IndexedShards(urls, block_size=block_size)
-    with pytest.raises(ValueError, match=r"unknown field 'scor'.*did you mean 'score'"):
+    with pytest.raises(ValueError, match=r"field 'scor', which no sample has.*did you mean 'score'"):
         len(shards.where(keeps, fields=["scor"]))
     assert numbers(shards.where(lambda row: row.rare and not row.error, fields=["rare", "error"])) == [17]
 
@@ -271,8 +273,8 @@ def test_a_mix_is_filtered_split_grouped_and_searched_part_by_part(urls, tmp_pat
 @pytest.mark.parametrize("block_size", [None, 8])
 def test_a_mix_of_groups_reads_the_field_once_for_them_all(urls, block_size, monkeypatch):
     shards = ws.IndexedShards(urls, block_size=block_size).where("cls = 0 OR key < '0009'")
-    groups, divided, divide = shards.group_by("cls"), [], Grouping._divided
-    monkeypatch.setattr(Grouping, "_divided", lambda *arguments: divided.append(1) or divide(*arguments))
+    groups, divided, divide = shards.group_by("cls"), [], GroupTable._divided
+    monkeypatch.setattr(GroupTable, "_divided", lambda *arguments: divided.append(1) or divide(*arguments))
     batches = list(ws.mix(groups, weights=[1, 1, 1], total=30).compose(image_stage()))
     assert Counter(int(key) % 3 for key in real_keys(batches)) == {0: 10, 1: 10, 2: 10} or block_size
     assert all(int(key) % 3 == part for b in batches for key, part in zip(b["__key__"], b["__source__"]))

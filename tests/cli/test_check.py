@@ -22,7 +22,7 @@ from tests.helpers import (
     write_samples,
 )
 from tests.servers import http_server
-from wds_stages.catalog.index import ShardIndex
+from wds_stages.catalog.tar.index import ShardIndex
 from wds_stages.cli.main import main
 from wds_stages.storage import arrayfile
 

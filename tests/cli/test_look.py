@@ -10,7 +10,7 @@ from PIL import Image
 
 import wds_stages as ws
 from tests.helpers import BUCKETS, image_samples, image_stage, shared, write_samples
-from wds_stages.catalog import index_store
+from wds_stages.catalog.tar import index_store
 from wds_stages.cli.main import main
 from wds_stages.cli.sizes_csv import read_sizes
 from wds_stages.media.image.decode import Picture

@@ -4,7 +4,7 @@ import pytest
 
 import wds_stages as ws
 from tests.helpers import write_samples
-from wds_stages.catalog.stored import Stored
+from wds_stages.catalog.tar.source import AllSamples
 from wds_stages.cli.main import main
 
 
@@ -39,8 +39,8 @@ def test_mixing_and_bytes_read(folders, capsys):
 
 def test_it_makes_a_runs_counts_ahead(folders, capsys, monkeypatch):
     report = plan(capsys, folders[0], "--block-size", "50", "--ranks", "2")
-    loaded, block = [], Stored.block
-    monkeypatch.setattr(Stored, "block", lambda self, cut, request: loaded.append(cut) or block(self, cut, request))
+    loaded, block = [], AllSamples.block
+    monkeypatch.setattr(AllSamples, "block", lambda self, cut, request: loaded.append(cut) or block(self, cut, request))
     stage = ws.bucket_batched(ws.LengthBuckets(), batch_size=16)
     steps = len(ws.IndexedShards(folders[0], block_size=50, rank=0, world_size=2).compose(stage))
     assert (report["blocks"], report["samples"], report["steps"], len(loaded)) == (6, 300, steps, 1)

@@ -10,7 +10,7 @@ import webdataset as wds
 
 import wds_stages as ws
 from tests.helpers import BUCKETS, encode, noise
-from wds_stages.catalog import index_store
+from wds_stages.catalog.tar import index_store
 from wds_stages.cli.main import main
 from wds_stages.writer import folder
 
@@ -118,7 +118,7 @@ def test_an_interrupt_leaves_the_earlier_shards_and_nothing_else(write, monkeypa
         if next(answers, "none left"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(folder.Source, "caption", caption)
+    monkeypatch.setattr(folder.SampleFiles, "caption", caption)
     assert write({}, "--overwrite", "--seed=1", status=130) == first
     assert sorted(os.listdir(tmp_path / "out")) == names
 

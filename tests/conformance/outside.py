@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import wds_stages as ws
-from wds_stages.execution.stage import Stage
-from wds_stages.media.measure import Measure
+from wds_stages.execution.stages import Stage
+from wds_stages.media.needs import Needs
 from wds_stages.plans.layout import bucket_layout
 from wds_stages.plans.plan import Plan
 from wds_stages.rules.grouping import Grouping, Ready
 from wds_stages.rules.rule import Rule
+from wds_stages.sizing.resolve import Sizing
 
 
 class Halves:
@@ -78,4 +79,11 @@ class _ByParity(Grouping):
 
 
 def parity_batched(batch_size, *, size, transform, collate, remainder="partial", seed=0, handler=None):
-    return Stage(ParityRule(batch_size, remainder), transform, collate, seed, handler, Measure(size, "length"))
+    return Stage(
+        ParityRule(batch_size, remainder),
+        transform,
+        collate,
+        seed,
+        handler,
+        Sizing.of(size, None, "length", Needs(), Needs()),
+    )

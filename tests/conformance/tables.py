@@ -13,7 +13,7 @@ import pyarrow
 import wds_stages as ws
 from tests.conformance import outside
 from wds_stages import Shape
-from wds_stages.catalog.key_hash import hash_keys
+from wds_stages.catalog.choose.key_hash import hash_keys
 from wds_stages.catalog.values import Text
 from wds_stages.cli.main import main
 

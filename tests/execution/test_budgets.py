@@ -182,10 +182,6 @@ def noise(length):
         (lambda n: np.ones((80, n), np.float32), "n", ws.dict_collate),
         (lambda n: np.ones((80, n), np.float32), "frames", listed),
         (lambda n: np.ones((80, n), np.int32), "n", listed),
-        (lambda n: np.ones(16 * n, np.float32), "n", ws.dict_collate_and_pad("npy")),
-        (lambda n: np.ones(16 * n, np.float32), "length_ms", ws.dict_collate_and_pad("npy", pad_multiple=64)),
-        (lambda n: noise(16 * n), "n", ws.dict_collate_and_pad("npy")),
-        (lambda n: np.arange(2 * n), "nWords", ws.dict_collate_and_pad("npy")),
         (lambda n: np.ones(768, np.float32), "n", ws.dict_collate),
     ],
 )
@@ -196,8 +192,19 @@ def test_a_count_of_another_axis_or_unit_gives_the_batches_that_it_gives_alone(r
     assert sorted(len(batch["__key__"]) for batch in batches) == sorted(len(batch["__key__"]) for batch in alone)
 
 
+@pytest.mark.parametrize("name", ["n", "length_ms", "nWords"])
+def test_a_count_in_another_unit_than_what_is_padded_must_say_so(run, name):
+    samples = [{"json": counted(**{name: n}), "npy": npy(noise(16 * n))} for n in LENGTHS]
+    options = {"budget": 100, "collate": ws.dict_collate_and_pad("npy", pad_multiple=64), "handler": Collect()}
+    with pytest.raises(ValueError, match=rf"size=Count\('json.{name}', fields=\['npy'\]\).*fields=\[\]"):
+        run(samples, size=f"json.{name}", **options)
+    batches = run(samples, size=ws.Count(f"json.{name}", fields=[]), **options)
+    assert max(len(batch["__key__"]) * batch["__shape__"].length for batch in batches) in range(90, 101)
+    assert sorted(real_keys(batches)) == all_keys(60)
+
+
 @pytest.mark.parametrize("collate", [listed, ws.dict_collate_and_pad("npy", axis=-1)])
-def test_a_stale_count_of_frames_is_told_by_its_batch_mates(run, collate):
+def test_a_stale_count_of_frames_goes_to_the_handler(run, collate):
     samples = [{"json": counted(n=n), "npy": npy(np.ones((80, n), np.float32))} for n in LENGTHS]
     samples[7] = {"json": counted(n=6), "npy": npy(np.ones((80, 90), np.float32))}
     run(samples, budget=100, size="json.n", collate=collate, handler=(errors := Collect()))
@@ -208,15 +215,14 @@ def test_a_stale_count_of_frames_is_told_by_its_batch_mates(run, collate):
 def test_counts_of_tokens_that_are_all_stale_are_caught(run, collate):
     samples = [tokens(40, json=counted(n=5), **{"weights.npy": npy(np.ones(40))})] * 8
     with pytest.raises(ws.SampleError, match="is collated at the length 40"):
-        run(samples, budget=100, size="json.n", collate=collate)
+        run(samples, budget=100, size=ws.Count("json.n", fields=["ids"]), collate=collate)
 
 
-@pytest.mark.parametrize("form", [dict, lambda batch: (batch["x"], batch["__key__"]), lambda batch: batch["x"]])
 @pytest.mark.parametrize(("sides", "kind"), [((), np.int32), ((3,), np.float32)])
-def test_the_padding_of_a_collate_of_ones_own_is_checked(run, form, sides, kind):
+def test_the_padding_of_a_collate_of_ones_own_is_checked(run, sides, kind):
     pad = ws.dict_collate_and_pad("x", max_length=32, axis=-1, padding_side="left")
     samples = [{"x.npy": npy(np.ones((*sides, n), kind)), "json": counted(n=n)} for n in (5, 7, 9, 12)]
-    options = {"budget": 64, "size": "json.n", "collate": lambda samples: form(pad(samples))}
+    options = {"budget": 64, "size": "json.n", "collate": lambda samples: pad(samples)}
     with pytest.raises(ValueError, match="the collate made 4 × 32"):
         run(samples, **options)
     assert len(run(samples, buckets=ws.LengthBuckets(pad_multiple=32), **options)) == 2

@@ -12,13 +12,13 @@ pytestmark = pytest.mark.xdist_group("pins")
 
 # A module, the values to give it, and the case and leg whose state notices.
 CONSTANTS_1 = [
-    ("plans.order", {"_CHUNK": 127}, "large multigrid", 0),
-    ("plans.order", {"_GROUP": 7}, "large multigrid", 1),
-    ("plans.order", {"_GROUP": 9}, "large multigrid", 1),
+    ("compat.planner_1", {"_CHUNK": 127}, "large multigrid", 0),
+    ("compat.planner_1", {"_GROUP": 7}, "large multigrid", 1),
+    ("compat.planner_1", {"_GROUP": 9}, "large multigrid", 1),
     ("plans.order", {"_WINDOW_BITS": 11, "WINDOW": 2048}, "large multigrid", 0),
     ("plans.order", {"_WINDOW_BITS": 13, "WINDOW": 8192}, "large multigrid", 0),
-    ("plans.order", {"_OWN_SHARDS": 3}, "twelve shards", 1),
-    ("plans.order", {"_OWN_SHARDS": 5}, "twelve shards", 0),
+    ("compat.planner_1", {"_OWN_SHARDS": 3}, "twelve shards", 1),
+    ("compat.planner_1", {"_OWN_SHARDS": 5}, "twelve shards", 0),
     ("rules.lengths", {"_BAND_STEPS": 3}, "large bands on many ranks", 0),
     ("rules.lengths", {"_BAND_BATCHES": 15}, "large bands", 0),
     ("rules.lengths", {"_BAND_WIDTH": 0.011}, "large dense bands", 0),
@@ -60,7 +60,7 @@ CONSTANTS_2 = [
     ("plans.evenness", {"_LIKE_COST": 0.95}, "mix by length", 0),
     ("plans.evenness", {"_GOLDEN": 0.6}, "mix by length", 0),
     ("rules.lengths", {"_GRAIN": 1 / 900}, "large dense bands in blocks", 0),
-    ("rules.buckets.draws", {"_PROBES": 3}, "own buckets that draw", 0),
+    ("rules.buckets.assign", {"_PROBES": 3}, "own buckets that draw", 0),
     ("catalog.mixing.quotas", {"_GROUP": 4}, "mix by length", 0),
 ]
 LABELS_2 = [

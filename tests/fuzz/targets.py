@@ -16,14 +16,14 @@ import numpy as np
 import wds_stages as ws
 from tests.helpers import ROOT, encode, noise, npy, tar_bytes, write_samples
 from wds_stages.catalog.columns import SizeColumn
-from wds_stages.catalog.index import ShardIndex, scan
-from wds_stages.core.problem import Problem
+from wds_stages.catalog.tar.index import ShardIndex, scan
+from wds_stages.core.errors import Problem
 from wds_stages.media.arrays.npy import npy_shape
-from wds_stages.media.audio import mp3
+from wds_stages.media.audio import sndfile as mp3
 from wds_stages.media.audio.wav import Wav
 from wds_stages.media.image.header import read_header
-from wds_stages.media.measure import Measure
 from wds_stages.media.video.header import mp4_orientation
+from wds_stages.sizing.measure import Measure
 from wds_stages.storage import arrayfile
 from wds_stages.storage.tar import walk
 

@@ -20,11 +20,11 @@ from webdataset import tenbin
 import wds_stages as ws
 from tests.helpers import encode, noise, npy, real_keys, write_samples
 from wds_stages import Shape
-from wds_stages.core.problem import Problem
-from wds_stages.core.span import Span
+from wds_stages.core.errors import Problem
+from wds_stages.core.file_slice import FileSlice
 from wds_stages.media.arrays.formats import check_arrays, load_arrays
 from wds_stages.media.arrays.npy import npy_view
-from wds_stages.media.measure import Measure
+from wds_stages.sizing.measure import Measure
 
 LATENT = np.arange(4 * 6 * 10, dtype=np.float16).reshape(4, 6, 10)
 
@@ -173,7 +173,7 @@ def test_bad_axes_are_refused(axes):
 def test_a_gzip_bomb_is_refused():
     ws.set_limits(member_bytes=1000)
     with pytest.raises(Problem, match="member_bytes"):
-        Measure(None, "length")({"npy.gz": gzip.compress(npy(np.zeros(10_000)))})
+        load_arrays("npy.gz", gzip.compress(npy(np.zeros(10_000))))
 
 
 @pytest.mark.parametrize("name", ["npy", "npz", "safetensors", "pth"])
@@ -184,7 +184,7 @@ def test_a_shape_is_read_without_the_values(name, tmp_path, monkeypatch):
     read, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda handle, size, at: read.append(size) or pread(handle, size, at))
     with open(tmp_path / "f", "rb") as file:
-        assert Measure(axes="CHW")({name: Span(file.fileno(), 0, len(data))}) == Shape(256, 256)
+        assert Measure(axes="CHW")({name: FileSlice(file.fileno(), 0, len(data))}) == Shape(256, 256)
     assert 0 < sum(read) < len(data) / 20
 
 

@@ -7,7 +7,7 @@ from PIL import Image
 
 import wds_stages as ws
 from tests.helpers import npy
-from wds_stages.media.image.planes import copy_planes
+from wds_stages.media.image.resize import copy_planes
 
 IMAGE = Image.new("RGB", (2, 2))
 

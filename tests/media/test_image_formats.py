@@ -11,9 +11,9 @@ from PIL import Image, ImageOps, PngImagePlugin
 import wds_stages as ws
 from tests.helpers import encode, noise, psnr, smooth, write_samples
 from wds_stages import Shape
-from wds_stages.media.image import fast
+from wds_stages.media.image import decode as fast
 from wds_stages.media.image.decode import Picture
-from wds_stages.media.measure import Measure
+from wds_stages.sizing.measure import Measure
 
 PIXELS = smooth(24, 40)
 

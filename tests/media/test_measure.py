@@ -104,8 +104,8 @@ def test_what_cannot_be_measured_is_explained(sample, measures, size, message):
 
 
 def test_json_that_understates_a_token_count_is_caught():
-    stage = ws.bucket_batched(ws.LengthBuckets(), budget=8, size="json.length")
-    with pytest.raises(ws.SampleError, match="is 9 long, but its stated size"):
+    stage = ws.bucket_batched(ws.LengthBuckets(), budget=8, size=ws.Count("json.length", fields=["npy"]))
+    with pytest.raises(ws.SampleError, match="length 9, but its size left room for 4"):
         list(stage([{"npy": npy(np.zeros(9)), "json": {"length": 4}}]))
 
 

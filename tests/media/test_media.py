@@ -14,7 +14,7 @@ from PIL import Image
 import wds_stages as ws
 from tests.helpers import Collect, encode, psnr, real_keys, shared, smooth, streamed, write_samples
 from wds_stages import Shape
-from wds_stages.media.probe import probe
+from wds_stages.media.kinds import probe
 
 CONTAINERS = [("mp4", "libx264"), ("matroska", "libx264"), ("webm", "libvpx"), ("avi", "mpeg4")]
 

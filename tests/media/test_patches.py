@@ -5,7 +5,7 @@ from PIL import Image
 
 import wds_stages as ws
 from tests.helpers import noise, psnr, shared, size_table
-from wds_stages.media.packed import Rows
+from wds_stages.media.collate.packed import PackedRows
 
 
 def coco_sizes():
@@ -41,7 +41,7 @@ def test_no_grid_is_over_the_limit(rule, size):
 def test_each_patch_holds_the_pixels_at_its_coordinates(form):
     pictures = [noise(8, 12), noise(12, 4, 1), noise(8, 8, 2)]
     samples = [{"image": form(picture), "cls": n} for n, picture in enumerate(pictures)]
-    batch = ws.patch_collate(4)(Rows([samples[:2], samples[2:]], 10))
+    batch = ws.patch_collate(4)(PackedRows([samples[:2], samples[2:]], 10))
     assert (batch["patches"].shape, batch["patches"].dtype) == ((2, 10, 48), torch.uint8)
     assert batch["seq_idx"].tolist() == [[0] * 6 + [1] * 3 + [-1], [2] * 4 + [-1] * 6]
     assert (batch["spatial_shapes"].tolist(), batch["cls"].tolist()) == ([[2, 3], [3, 1], [2, 2]], [0, 1, 2])

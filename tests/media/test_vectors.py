@@ -9,15 +9,15 @@ import webdataset as wds
 
 import wds_stages as ws
 from tests.helpers import npy, streamed, write_samples
-from wds_stages.media.packed import Rows
-from wds_stages.media.vectors import stored_vectors
+from wds_stages.media.collate.packed import PackedRows
+from wds_stages.media.collate.sequences import stored_vectors
 
 COLLATES = [
     ws.dict_collate_and_pad("ids"),
     ws.dict_collate_and_pad("ids", value=-100, padding_side="left", pad_multiple=8),
     ws.dict_collate_and_pad("ids", max_length=100, truncate=True, dtype=torch.int64),
     ws.dict_collate_and_pad("ids", max_length=300, dtype="float32", axis=-1),
-    lambda samples: ws.pack_collate("ids", value=1)(Rows([samples[:2], samples[2:]], 300)),
+    lambda samples: ws.pack_collate("ids", value=1)(PackedRows([samples[:2], samples[2:]], 300)),
     lambda samples: ws.pack_collate("ids", flatten=True)([samples]),
 ]
 

@@ -188,7 +188,7 @@ def test_the_rate_of_the_buckets_reaches_fit_video_inside_a_transform():
     assert frames(fit) == list(range(0, 51, 3))
     assert numbers(fit(clip, ws.Shape(32, 64, 3), np.random.default_rng(0))["video"]) == [0, 1, 2]
     assert frames(ws.fit_video(window="start", frames=3, stride=5)) == [0, 5, 10]
-    with pytest.raises(ws.SampleError, match="the buckets count frames at fps=8"):
+    with pytest.raises(ValueError, match=r"counted frames at another pace \(fps=8\)"):
         frames(ws.fit_video(stride=2))
 
 

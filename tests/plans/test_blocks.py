@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import wds_stages as ws
 from tests.helpers import all_keys, real_keys, write_samples
-from wds_stages.catalog.stored import Stored
-from wds_stages.execution.planned.turns import PLANNING
+from wds_stages.catalog.tar.source import AllSamples
+from wds_stages.execution.planned.worker_steps import PLANNING
 from wds_stages.plans.layout import bucket_layout, layout_steps
 
 
@@ -30,7 +30,7 @@ def urls(tmp_path_factory):
 @pytest.fixture
 def loads(monkeypatch, tmp_path):
     """Gives the blocks that have been loaded, by any forked process, and whether in its main thread."""
-    log, block = tmp_path / "loads", Stored.block
+    log, block = tmp_path / "loads", AllSamples.block
     log.touch()
 
     def noting(self, cut, request):
@@ -45,7 +45,7 @@ def loads(monkeypatch, tmp_path):
                 thread.join()
 
     settle()
-    monkeypatch.setattr(Stored, "block", noting)
+    monkeypatch.setattr(AllSamples, "block", noting)
 
     def taken():
         settle()

@@ -198,7 +198,7 @@ def turned(sample, *_):
 @pytest.mark.parametrize(("overlong", "most"), [("split", 10), ("error", 50)])
 def test_a_transform_that_turns_the_axes_needs_a_count(load, overlong, most):
     samples = with_counts(mel.T for mel in mels())
-    with pytest.raises(ws.SampleError, match=r"has since been turned.*size="):
+    with pytest.raises(ws.SampleError, match=r"size= count.*along the axis that it pads"):
         list(load(samples, padded(overlong, "mel", -1, most, transform=turned), decode=True))
     check_mels(list(load(samples, padded("split", "mel", -1, size="json.n", transform=turned), decode=True)))
 

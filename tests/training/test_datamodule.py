@@ -19,7 +19,7 @@ def test_builders_are_called_in_setup_with_one_ranks_values():
     calls = []
     data = ws.DataModule(
         lambda batch_size, budget, rank, world_size: calls.append((batch_size, budget, rank, world_size)),
-        lambda n: calls.append(n),
+        lambda batch_size: calls.append(batch_size),
         lambda **values: calls.append(values),
         global_batch_size=32,
         global_budget=1000,

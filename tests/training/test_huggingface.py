@@ -23,7 +23,7 @@ from tests.scripts.with_transformers import (
     weights,
 )
 from tests.training.tokens import job_results, token_data, token_shards, token_stage, tokens
-from wds_stages.catalog.reader import Reader
+from wds_stages.catalog.tar.reader import Reader
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("transformers")]
 COUNT = 29

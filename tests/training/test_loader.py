@@ -14,7 +14,7 @@ import webdataset as wds
 import wds_stages as ws
 from tests.helpers import BUCKETS, ROOT, all_keys, image_stage, real_keys, streamed, summary, write_samples
 from wds_stages import Shape
-from wds_stages.catalog.open_shard import OpenShard
+from wds_stages.catalog.tar.reader import OpenShard
 
 FIT = ws.fit_image(output="tensor", crop="random")
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ..core.shape import Array, Sizes
-from ..media.measure import Measure
 from ..plans.population import Population
+from ..sizing.measure import Measure
 from .columns import Column
-from .shard_list import ShardList
+from .tar.shard_list import ShardList
 from .values import Values
 
 # One of webdataset's steps, such as `.decode()`.

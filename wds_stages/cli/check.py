@@ -9,15 +9,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..catalog.checking import Bad, check_samples, keys_tell_apart
 from ..catalog.columns import DEFAULT_COLUMNS
-from ..catalog.index_store import IndexStore
-from ..catalog.indexing import Entry, index_shards
 from ..catalog.manifest.file import Manifest
 from ..catalog.manifest.places import is_manifest
+from ..catalog.tar.checking import Bad, check_samples, keys_tell_apart
+from ..catalog.tar.index_store import IndexStore
+from ..catalog.tar.indexing import Entry, index_shards
 from ..core.checks import whole
 from ..core.naming import sample_name, shown
-from ..media.measure import Measure
+from ..sizing.measure import Measure
 from ..storage.files import written_whole
 from ..storage.urls import expand
 from .options import add_shard_arguments, size_spec

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..catalog.join import MISSING
+from ..catalog.choose.join import MISSING
 from ..execution.planned.dataset import PlannedDataset
 from ..execution.planned.mix import mix
 from ..plans.population import Shuffle

@@ -8,11 +8,11 @@ import sys
 from dataclasses import replace
 
 from ..catalog.columns import DEFAULT_COLUMNS, Column, JsonField
-from ..catalog.index_store import IndexStore
-from ..catalog.indexing import index_shards
 from ..catalog.manifest.build import build_manifest
 from ..catalog.manifest.file import Manifest
 from ..catalog.manifest.places import is_manifest
+from ..catalog.tar.index_store import IndexStore
+from ..catalog.tar.indexing import index_shards
 from ..core.naming import shown
 from ..storage.urls import expand
 from .options import add_shard_arguments, size_spec

@@ -9,7 +9,7 @@ from typing import Any
 from ..core.cost import quadratic_cost
 from ..core.errors import SKIP_HINT, SampleError
 from ..execution.planned.indexed_shards import IndexedShards
-from ..execution.stage import Stage, bucket_batched
+from ..execution.stages import Stage, bucket_batched
 from ..rules.rule import REMAINDERS
 from .buckets import add_bucket_arguments, area
 

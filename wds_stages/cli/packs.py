@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ..core.cost import quadratic_cost
-from ..execution.packs import pack_batched
-from ..execution.stage import Stage
+from ..execution.stages import Stage, pack_batched
 from ..rules.overlong import CHOICES
 from ..rules.patch_grid import RULES, PatchGrid
 from .options import size_spec

@@ -7,7 +7,7 @@ import itertools
 
 from ..core.checks import whole
 from ..media.image.placement import CROPS
-from ..media.video.fit import fit_video
+from ..media.video.transform import fit_video
 from ..rules.buckets.assign import measures
 from ..training.contact_sheet import contact_sheet
 from .buckets import make_buckets

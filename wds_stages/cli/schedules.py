@@ -6,7 +6,7 @@ import argparse
 import re
 from collections.abc import Callable
 
-from ..execution.stage import Stage, batched, multiscale_batched
+from ..execution.stages import Stage, batched, multiscale_batched
 from ..rules.schedules.multiscale import MultiScale
 from ..rules.schedules.progressive import Progressive
 from .options import BATCH_SIZE

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..catalog.table.spreadsheet import DELIMITERS, TITLE_ROWS
+from ..catalog.choose.table.spreadsheet import DELIMITERS, TITLE_ROWS
 from ..core.shape import Array, Sizes
 from ..storage.text import decode_text
 

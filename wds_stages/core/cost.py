@@ -27,21 +27,28 @@ def checked_cost(cost: Cost, shape: Shape) -> float:
 
 
 @dataclass(frozen=True)
-class _Quadratic:
+class quadratic_cost:
+    """The cost d + d²/q, for attention: a sample of length `q` counts double.
+
+    >>> quadratic_cost(30)(Shape(length=15.0))
+    22.5
+    """
+
     q: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "q", float(positive("q", self.q)))
 
     def __call__(self, shape: Shape) -> float:
         size = product_cost(shape)
         return size + size * size / self.q
 
 
-def quadratic_cost(q: float) -> Cost:
-    """The cost d + d²/q, for attention: a sample of length `q` counts double.
-
-    >>> quadratic_cost(30)(Shape(length=15.0))
-    22.5
-    """
-    return _Quadratic(float(positive("q", q)))
+def cost_name(cost: Cost) -> str | None:
+    """What stands for one of our costs in the names of kept counts."""
+    return (
+        "product_cost" if cost is product_cost else f"_Quadratic(q={cost.q})" if type(cost) is quadratic_cost else None
+    )
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 from .errors import Handler
 from .limits import limit, past
-from .workers import worker_place
+from .process import worker_place
 
 # Before anything has succeeded, the same error this often means that an endless source is going round.
 _ROUNDS = 8

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+from .errors import Problem
 from .limits import limit, past
-from .problem import Problem
 
 _NESTING = frozenset({dict, list, tuple})
 

@@ -1,7 +1,8 @@
-"""The size of one sample, and of many."""
+"""The size of one sample, of many, and of a batch."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -128,3 +129,45 @@ def _column(name: str, values: ArrayLike | None) -> Array | None:
     if column.ndim != 1 or column.dtype.kind not in "iuf":
         raise ValueError(f"{name} must be one number a sample, not {column.dtype} of shape {column.shape}")
     return column
+
+
+class Step(NamedTuple):
+    """What a schedule asks of one step, on every rank."""
+
+    shape: Shape
+    batch_size: int
+    lr_scale: float = 1.0
+    batch_multiple: int = 1
+
+
+def checked_axes(axes: Any) -> str:
+    if not isinstance(axes, str) or sorted(axes.replace("C", "")) not in (["T"], ["H", "W"], ["H", "T", "W"]):
+        raise ValueError(
+            'axes must have a letter for each axis, as in "CHW", "CTHW" or "TC": H and W, or T, or all three '
+            f"once, and C for each of the rest; not {axes!r}"
+        )
+    return axes
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def size_along(axes: str, shape: tuple[int, ...]) -> Shape | None:
+    """The size of an array of this shape; None if it has another number of axes.
+
+    >>> size_along("CTHW", (16, 3, 60, 90))
+    Shape(height=60, width=90, length=3)
+    """
+    sides = dict(zip(axes, shape))
+    return Shape(*(sides.get(letter, 1) for letter in "HWT")) if len(shape) == len(axes) else None
+
+
+class Span(NamedTuple):
+    """A `__span__`. torch's loader would turn a plain tuple into a list."""
+
+    start: float
+    stop: float
+
+    @staticmethod
+    @functools.lru_cache(1 << 14, typed=True)
+    def of(whole: float) -> Span:
+        """All of a sample."""
+        return Span(type(whole)(0), whole)

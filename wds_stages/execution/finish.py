@@ -6,33 +6,29 @@ import bisect
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..core.errors import sample_error
+from ..core.errors import NOT_THE_SAMPLE, MissingField, SampleError, explain, sample_error
 from ..core.failures import Failures
 from ..core.naming import sample_name
 from ..core.nesting import are_flat, check_nesting
-from ..core.problem import NOT_THE_SAMPLE, MissingField, Problem, explain
 from ..core.seeds import generator
-from ..core.shape import Shape, describe_length
-from ..media.collated import Collated, check_unturned, is_ours, reads_of, sides_of
+from ..core.shape import Shape, Span, describe, describe_length
+from ..media.collate.packed import PackedRows
+from ..media.collate.sequences import BadSampleError
 from ..media.fields import key_and_url
-from ..media.measure import Measure
-from ..media.packed import Rows
-from ..media.sequences import BadSampleError
-from ..rules.overlong import Piece
+from ..media.needs import FRAME_COUNT, Collate, FrameCount, Transform, needs_of, transformed
 from ..rules.rule import Rule
-from .cutting import transform_span
+from ..sizing.axis import Axis
+from ..sizing.cutting import Cutter
 from .run import Counts
 
-Transform: TypeAlias = Callable[[Any, Shape, np.random.Generator], Any]
-Collate: TypeAlias = Callable[[list[Any]], Any]
 NO_BATCH: Any = object()
 
 
@@ -44,16 +40,14 @@ class Item(NamedTuple):
     url: Any
     origin: tuple[int | str, ...]
     cut: tuple[float, int] | None = None  # where the rule cuts long samples: its whole length, and which piece this is
-    span: Piece | None = None  # where that piece lies, once it has been cut
-    stored: Any = None  # the sample as it was measured, once `sample` is something else
+    span: Span | None = None  # where that piece lies, once it has been cut
 
     def again(self, piece: int) -> Item:
         """One of several uses of this sample, each with its own generator, and its own dict to change."""
         return self._replace(sample=copy.copy(self.sample), origin=("piece", piece, *self.origin))
 
     def became(self, sample: Any) -> Item:
-        _, key, url, origin, cut, span, stored = self
-        return Item(sample, key, url, origin, cut, span, self.sample if stored is None else stored)
+        return Item(sample, *self[1:])
 
 
 class Frame(NamedTuple):
@@ -77,23 +71,26 @@ class HandlerStop(Exception):
 
 @dataclass
 class Finisher:
-    """Where `report` is False the samples are repeats, whose failures are told with their originals."""
+    """Transforms and collates one batch at a time, and sends samples that fail to the handler.
+
+    Repeats are made with `report=False`, since their originals' failures have been reported.
+    """
 
     rule: Rule
     transform: Transform | None
     collate: Collate
     seed: int
-    measure: Measure | None
+    axis: Axis | None
+    frame_count: FrameCount | None
     failures: Failures
     counts: Counts
     missing_hint: str = ""  # what else may be why a sample from a shard lacks a field
 
     def __post_init__(self) -> None:
-        measure = self.measure if self.rule.bounds_lengths else None
-        self._collated = measure and Collated(measure, self.transform, self.collate)
         self._cutting, self._collate_works = self.rule.cutting, False
-        self._axis = (self.measure and self.measure.axis) or 0
-        self._spans_unread = is_ours(self.collate)  # so a sample that is not cut need not be given its span
+        self._draws, self._own_collate = needs_of(self.transform).rng, needs_of(self.collate).opaque
+        if self.axis and self._cutting:
+            self._cutter = Cutter(self.axis, keeps_start=self._cutting.choice == "truncate")
 
     def fail(self, item: Item, problem: str, cause: BaseException | None = None) -> None:
         """Tells the handler. Returns only if it says to go on."""
@@ -108,36 +105,28 @@ class Finisher:
         if not self.failures.report(error):
             raise HandlerStop from error
 
-    def verified(self, items: list[Item | None], frame: Frame, *, report: bool = True) -> list[Item | None]:
-        """With None for each sample whose media is longer than its metadata said."""
-        if self.measure is None or not self.measure.verifies:
-            return items
-        for at, item in enumerate(items):
-            if item is not None:
-                shape = frame.shape_at(at)
-                try:
-                    self.measure.verify(
-                        item.sample, Shape(length=max(item.cut[0], shape.length)) if item.cut else shape
-                    )
-                except ValueError as error:
-                    items[at] = None
-                    if report:
-                        self.fail(item, explain(error, "cannot be measured"), error)
-        return items
-
     def prepared(self, items: list[Item | None], frame: Frame, *, report: bool = True) -> list[Item | None]:
-        """The samples, cut and transformed, with None for each that failed or would overfill the batch."""
-        flat = not self.transform and are_flat([item.sample for item in items if item])
-        if not flat or (self._cutting and (self._axis or not self._spans_unread)):
-            items = [item and self._prepare(item, frame.shape_at(at), report) for at, item in enumerate(items)]
-        elif self._cutting:
+        """The samples, cut and transformed, with None for each that failed or is larger than was planned."""
+        plays = self.axis is not None and self.axis.plays
+        if (
+            self.transform
+            or plays
+            or (self._cutting and self._own_collate)
+            or not are_flat(i.sample for i in items if i)
+        ):
+            told = FRAME_COUNT.set(self.frame_count)
+            try:
+                items = [item and self._prepare(item, frame.shape_at(at), report) for at, item in enumerate(items)]
+            finally:
+                FRAME_COUNT.reset(told)
+        elif self._cutting:  # our collates read no `__span__`, so only long samples need a look
             for at, item in enumerate(items):
                 if item and item.cut and item.cut[0] > self._cutting.most:
                     items[at] = self._prepare(item, frame.shape_at(at), report)
-        for at, length in self._overfilling(items, frame):
+        for at, size in self._too_large(items, frame).items():
             item, items[at] = items[at], None
             if item and report:
-                self.fail(item, _overfills(length, frame.shape_at(at).length))
+                self.fail(item, _larger_than_planned(size, frame.shape_at(at)))
         return items
 
     def batch(self, items: Sequence[Item | None], real: int, frame: Frame) -> Any:
@@ -170,41 +159,48 @@ class Finisher:
     def _batch(self, items: Sequence[Item | None], real: int, frame: Frame) -> Any:
         places, marks, rows = _filled(items, real, frame)
         filled: list[Any] = [items[at] for at in places]
-        samples, keys, urls, _, cuts, spans, _ = zip(*filled)
+        samples, keys, urls, _, cuts, spans = zip(*filled)
         notes = {name: [values[at] for at in places] for name, values in (frame.notes or {}).items()}
         if cuts[0]:
-            notes["__span__"] = [span or Piece.of(cut[0]) for span, cut in zip(spans, cuts)]
+            notes["__span__"] = [span or Span.of(cut[0]) for span, cut in zip(spans, cuts)]
         notes.update(__key__=list(keys), __url__=list(urls))
-        batch = self._labelled(list(samples), marks, frame._replace(rows=rows, notes=notes))
-        if rows is None:
-            self._check_whole(batch, filled, frame)
-        return batch
+        frame = frame._replace(rows=rows, notes=notes)
+        batch = self._collated(list(samples), marks, frame)
+        if self._own_collate:
+            self._check_own(batch, filled, frame)
+        return self._labelled(batch, marks, frame)
 
     def as_stored(self, samples: list[Any], wholes: Sequence[float] | None, frame: Frame) -> Any:
         """A shortcut for planned samples that no step has touched: their batch, or NO_BATCH if any needs more work.
 
-        `wholes` are their lengths, where the rule cuts. A length that was read from the very bytes that are collated
-        needs no second look.
+        `wholes` are their lengths, where the rule cuts. Sizes are checked on the batch, and not sample by sample.
         """
+        axis = self.axis
         if self.transform or len(samples) != frame.total or not are_flat(samples):
             return NO_BATCH
-        if self.measure and not (self.measure.reads_bytes(samples) and (not self._collated or self._collated.plain)):
+        if axis and (
+            self._own_collate or (axis.stated and (axis.strict or axis.plays)) or (axis.strict and len(axis.fields) > 1)
+        ):
             return NO_BATCH
         notes = dict(frame.notes or {})
         if self._cutting and wholes:
-            if self._axis or not self._spans_unread or max(wholes) > self._cutting.most:
+            if max(wholes) > self._cutting.most:
                 return NO_BATCH
-            notes["__span__"] = list(map(Piece.of, wholes))
+            notes["__span__"] = list(map(Span.of, wholes))
         notes |= {name: list(map(itemgetter(name), samples)) for name in ("__key__", "__url__")}
+        frame, marks = frame._replace(notes=notes), [True] * frame.total
         try:
-            return self._labelled(samples, [True] * frame.total, frame._replace(notes=notes))
-        except BadSampleError:
+            batch = self._collated(samples, marks, frame)
+        except SampleError:  # such as a row that is overfull; the long way finds the sample
             return NO_BATCH
+        return NO_BATCH if self._over_budget(batch, frame.total, frame) else self._labelled(batch, marks, frame)
 
-    def _labelled(self, samples: list[Any], marks: list[bool], frame: Frame) -> Any:
+    def _collated(self, samples: list[Any], marks: list[bool], frame: Frame) -> Any:
         """The frame's rows and notes are those of just these samples. `marks` says which are real."""
+        return self.collate(samples if frame.rows is None else _in_rows(samples, marks, frame.rows, frame.shape.length))
+
+    def _labelled(self, batch: Any, marks: list[bool], frame: Frame) -> Any:
         notes, rows, real = frame.notes or {}, frame.rows, sum(marks)
-        batch = self.collate(samples if rows is None else _in_rows(samples, marks, rows, frame.shape.length))
         self._collate_works = True
         self.failures.succeeded()
         self.counts.batches += 1
@@ -222,20 +218,17 @@ class Finisher:
         return batch
 
     def _prepare(self, item: Item, shape: Shape, report: bool) -> Item | None:
-        transform = self.transform and functools.partial(_transformed, self.transform, shape, self.seed, item.origin)
+        transform = functools.partial(self._transformed, shape, item.origin)
         try:
-            sides, length = sides_of(item.sample) if self._axis else set(), 0.0
+            if self.axis and self.axis.plays:
+                cut = bool(self._cutting and item.cut and item.cut[0] > self._cutting.most)
+                self.axis.check_stored(item.sample, max(item.cut[0] if item.cut else 0, shape.length), cut=cut)
             if self._cutting and item.cut:
                 whole, piece = item.cut
-                rng = functools.partial(generator, "span", self.seed, *item.origin)
-                span = self._cutting.span(whole, piece, rng)
-                item, length = item._replace(span=span), span.stop - span.start
-                sample = transform_span(item.sample, whole, span, self._axis, transform)
+                span = self._cutting.span(whole, piece, functools.partial(generator, "span", self.seed, *item.origin))
+                item, sample = item._replace(span=span), self._cutter(item.sample, whole, span, transform)
             else:
-                length = self.measure(item.sample).length if sides and transform and self.measure else 0
-                sample = transform(item.sample) if transform else item.sample
-            if sides:
-                check_unturned(sample, reads_of(self.collate), length, sides)
+                sample = transform(item.sample)
             check_nesting(sample)
         except NOT_THE_SAMPLE:
             raise
@@ -243,63 +236,73 @@ class Finisher:
             if report:
                 self.fail(item, explain(error, "failed in the transform"), error)
             return None
-        if transform:
+        if self.transform:
             self.failures.succeeded()
         return item.became(sample)
 
-    def _overfilling(self, items: Sequence[Item | None], frame: Frame) -> list[tuple[int, float]]:
-        """The places and lengths of the samples that have grown too long for the budget, or for their row."""
-        if not self._collated or not any(items):
-            return []
-        seconds = isinstance(frame.shape_at(0).length, float)
-        lengths = self._collated.at_most([item.sample if item else {} for item in items], seconds)
-        lengths += [0] * (frame.total - len(lengths))
-        if not self.rule.overfilling(lengths, frame.shape, frame.rows):
-            return []
-        present = [(at, item) for at, item in enumerate(items) if item]
-        exact = self._collated.exactly([(item.sample, _stored(item)) for _, item in present], seconds)
-        lengths = [0] * len(lengths)
-        for (at, _), length in zip(present, exact):
-            lengths[at] = length
-        over = self.rule.overfilling(lengths, frame.shape, frame.rows)
-        return [(at, lengths[at]) for at in over if at < len(items) and lengths[at] > frame.shape_at(at).length]
+    def _transformed(self, shape: Shape, origin: tuple[int | str, ...], sample: Any) -> Any:
+        if self.transform is None:
+            return sample
+        rng: Any = generator(self.seed, *origin) if self._draws else None
+        return transformed(self.transform, sample, shape, rng)
 
-    def _check_whole(self, batch: Any, items: Sequence[Item], frame: Frame) -> None:
+    def _too_large(self, items: Sequence[Item | None], frame: Frame) -> dict[int, Shape]:
+        """The one check of sizes: by their places, the samples that the plan left no room for."""
+        axis, places = self.axis, [at for at, item in enumerate(items) if item]
+        if (
+            axis is None
+            or not places
+            or not (axis.strict or axis.budgeted or isinstance(frame.shape_at(0).length, float))
+        ):
+            return {}
+        samples = [item.sample for item in items if item]
+        sizes = dict(zip(places, axis.collated_sizes(samples, frame.shape_at(places[0]))))
+        if frame.rows is None:
+            full = {size for size in set(sizes.values()) if size != frame.shape and size.length}
+            full = {size for size in full if not self.rule.holds(frame.total, size)}
+            over = {at: size for at, size in sizes.items() if size in full}
+        else:
+            used = np.bincount([frame.rows[at] for at in places], [size.length for size in sizes.values()])
+            over = {at: size for at, size in sizes.items() if used[frame.rows[at]] > frame.shape.length}
+            over = {at: size for at, size in over.items() if size.length > frame.shape_at(at).length}
+        for at, length in zip(places, axis.own_lengths(samples) if axis.strict else ()):
+            if length > frame.shape_at(at).length:
+                over[at] = Shape(length=length)
+        return over
+
+    def _over_budget(self, batch: Any, count: int, frame: Frame) -> int:
+        """The length at which a batch was collated, if that is over its budget; else 0."""
+        if self.axis is None or frame.rows is not None or not isinstance(frame.shape.length, int):
+            return 0
+        length = self.axis.in_batch(batch, count)
+        return length * (
+            length > frame.shape.length and not self.rule.holds(count, frame.shape._replace(length=length))
+        )
+
+    def _check_own(self, batch: Any, items: Sequence[Item], frame: Frame) -> None:
         """A collate of the user's own may tokenise or pad, and then no one sample is at fault."""
-        if not self._collated or not isinstance(frame.shape.length, int):
-            return
-
-        def over(length: int) -> bool:
-            return bool(self.rule.overfilling([length] * len(items), frame.shape, None))
-
-        stacks = self._collated.stacks(batch, len(items))
-        if stacks and over(max(max(stack.shape[1:]) for stack in stacks)):
-            length = self._collated.in_batch(batch, stacks, items[0].sample, _stored(items[0]))
-            if over(length):
-                raise ValueError(
-                    f"the collate made {len(items)} × {length} of samples whose sizes were at most "
-                    f"{frame.shape.length}, such as {sample_name(items[0].key, items[0].url)}, which is over the "
-                    "budget; make size= count what is collated, or give LengthBuckets a pad_multiple: the "
-                    "collate's own, or the length that it pads to"
-                )
+        if any(item.span and item.cut and item.span != Span.of(item.cut[0]) for item in items):
+            self._cutter.check_batch(batch, seconds=any(item.cut and isinstance(item.cut[0], float) for item in items))
+        if length := self._over_budget(batch, len(items), frame):
+            raise ValueError(
+                f"the collate made {len(items)} × {length} of samples whose sizes were at most "
+                f"{frame.shape.length}, such as {sample_name(items[0].key, items[0].url)}, which is over the "
+                "budget; make size= count what is collated, or give LengthBuckets a pad_multiple: the collate's own, "
+                "or the length that it pads to. For a size in another unit, write size=Count(..., fields=[])"
+            )
 
 
-def _stored(item: Item) -> Any:
-    return item.sample if item.stored is None else item.stored
-
-
-def _transformed(transform: Transform, shape: Shape, seed: int, origin: tuple[int | str, ...], sample: Any) -> Any:
-    rng: Any = generator(seed, *origin) if getattr(transform, "uses_rng", True) else None
-    if (result := transform(sample, shape, rng)) is None:
-        raise Problem("became None in the transform; make the transform return the sample")
-    return result
-
-
-def _overfills(length: float, planned: float) -> str:
+def _larger_than_planned(size: Shape, planned: Shape) -> str:
+    if size.hw != planned.hw and size.hw != (1, 1):
+        return (
+            f"grew from {describe(planned)} to {describe(size)} in the transform, so its batch would pass the "
+            "budget; pass a size= function that gives the size after the transform, or use batch_size alone"
+        )
     return (
-        f"is collated at the length {describe_length(length)}, but its size left room for {describe_length(planned)}, "
-        "so it would pass the budget or the capacity; mend its stored count, or make size= count all that the "
-        "transform and the collate add. A size in another unit, such as words, must be a float"
+        f"is collated at the length {describe_length(size.length)}, but its size left room for "
+        f"{describe_length(planned.length)}, so it would pass the budget or the capacity; correct its stored count, or "
+        "make size= count all that the transform and the collate add, along the axis that it pads. For a size in "
+        "another unit, such as words, write size=Count(..., fields=[])"
     )
 
 
@@ -319,11 +322,11 @@ def _filled(items: Sequence[Item | None], real: int, frame: Frame) -> tuple[list
     return places, [slot < real and own[slot] is not None for slot in slots], rows
 
 
-def _in_rows(samples: list[Any], marks: Sequence[bool], rows: Sequence[int], capacity: float) -> Rows:
+def _in_rows(samples: list[Any], marks: Sequence[bool], rows: Sequence[int], capacity: float) -> PackedRows:
     if not all(marks):
         marked = zip(samples, marks)
         samples = [
             each if real or not isinstance(each, Mapping) else {**each, "__real__": False} for each, real in marked
         ]
     edges = [bisect.bisect_left(rows, row) for row in range(rows[-1] + 2)]
-    return Rows((samples[start:stop] for start, stop in itertools.pairwise(edges)), capacity)
+    return PackedRows((samples[start:stop] for start, stop in itertools.pairwise(edges)), capacity)

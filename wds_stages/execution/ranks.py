@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import numbers
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -14,6 +15,7 @@ from torch.utils.data import get_worker_info
 from ..core.checks import whole
 from ..core.shape import Shape, Sizes
 from ..rules.epoch_length import EpochLength, streamed_length
+from ..rules.plan_epoch import table_rule
 from ..rules.rule import HasRule
 from .launchers import launches, number
 
@@ -120,6 +122,13 @@ class RankSplitter:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return split_by_rank, self.ranks.given or (), {"place": self.ranks.__getstate__()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.ranks = state.get("ranks") or self.ranks  # releases 0.1 and 0.2 pickled that whole
+        vars(self.ranks).update(state.get("place", {}))
+
     def __call__(self, shards: Iterable[T]) -> Iterator[T]:
         rank, world_size = self.ranks.get()
         return itertools.islice(shards, rank, None, world_size)
@@ -153,7 +162,8 @@ def epoch_length(
     EpochLength(per_worker=157, per_rank=1256)
     """
     ranks = _size_for_lengths() if world_size is None else world_size
-    return streamed_length(num_samples, batch_size, num_workers, ranks, sizes)
+    size = batch_size if isinstance(batch_size, numbers.Real | int) else table_rule(batch_size)
+    return streamed_length(num_samples, size, num_workers, ranks, sizes)
 
 
 def _size_for_lengths() -> int:

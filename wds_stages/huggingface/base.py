@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils.generic import TransformersKwargs
 
-from ..training.model_inputs import ModelInputs
+from .inputs import ModelInputs
 
 _Trainer: Any = Any if TYPE_CHECKING else object
 

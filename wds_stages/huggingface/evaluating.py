@@ -12,9 +12,9 @@ from transformers.trainer_utils import (
 )
 
 from ..training.loader import WebLoader
-from ..training.model_inputs import Inputs
-from ..training.predictions import Gathered, Outputs, Part, together
 from .base import Base, changed, is_ours
+from .inputs import Inputs
+from .predictions import BatchOutput, Gathered, Outputs, together
 
 
 class Predictions(PredictionOutput):
@@ -81,7 +81,9 @@ class Evaluating(Base):
         metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
         return EvalLoopOutput(whole.predictions, whole.label_ids, output.metrics | metrics, gathered.samples)
 
-    def _predicted(self, batch: Any, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None) -> Part | None:
+    def _predicted(
+        self, batch: Any, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None
+    ) -> BatchOutput | None:
         """None on all but the first of the ranks that share a batch, and for one of repeats alone."""
         with self._mean_loss(inputs.items, 1.0):
             loss, logits, labels = self.prediction_step(self.model, dict(inputs.keywords), loss_only, ignore_keys)
@@ -94,7 +96,7 @@ class Evaluating(Base):
         each = None
         if loss is not None and "loss" in self.args.include_for_metrics:
             each = loss.repeat(len(inputs.samples))
-        return Part.of(batch, inputs, loss, Outputs(logits, labels, shown, each))
+        return BatchOutput.of(batch, inputs, loss, Outputs(logits, labels, shown, each))
 
     def _metrics_of(self, outputs: Outputs, **options: Any) -> Any:
         if self.compute_metrics is None or outputs.predictions is None or outputs.label_ids is None:

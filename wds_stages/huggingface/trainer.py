@@ -102,7 +102,7 @@ class ShardTrainerMixin(Evaluating):
     def num_examples(self, dataloader: Any) -> int:
         """The real samples of one pass over the data. A stream's are not known, so they are estimated as usual."""
         if isinstance(source := getattr(dataloader, "source", None), PlannedDataset):
-            return int(source.shares.census().counts().sum())
+            return int(source.shares.blocks().counts().sum())
         return int(super().num_examples(dataloader))
 
     def _loader_options(self) -> dict[str, Any]:

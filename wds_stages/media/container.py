@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from ..core.errors import unreadable
 from ..core.extras import need
-from ..core.problem import unreadable
-from ..core.span import Encoded, as_file
+from ..core.file_slice import Encoded, as_file
 
 _OPTIONS = {
     # Playlists and the like could make FFmpeg open other files and URLs.

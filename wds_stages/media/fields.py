@@ -6,7 +6,7 @@ import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from ..core.problem import MissingField, Problem
+from ..core.errors import MissingField, Problem
 from .arrays import shape_of
 from .arrays.formats import PICKLE_ENDINGS, worth_opening
 from .kinds import ARRAY, BY_ENDING, IMAGE, extension, kind_of, opened

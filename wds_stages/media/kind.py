@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ..core.problem import Problem
+from ..core.errors import Problem
 from ..core.shape import Measures, Shape
 
 
@@ -21,12 +21,13 @@ class Wanted(NamedTuple):
     stride: int | None = None  # only one in so many frames is taken; `Measure` applies it, whatever the kind
     sound: bool = False  # of a video, the seconds of its sound
     axis: int | None = None  # of an array, the one that is its length, if not the first
+    seconds: bool = False  # of a video, how long it plays
 
 
 class Kind:
     """One kind of media: how a field of it is told, measured and decoded.
 
-    A value is encoded (bytes, or a `Span` that is read only where it is sliced), or what a decoder made of it.
+    A value is encoded (bytes, or a `FileSlice` that is read only where it is sliced), or what a decoder made of it.
     Methods raise `Problem` for a bad one.
     """
 

@@ -1,16 +1,17 @@
-"""The kinds of media, and which of them a field holds."""
+"""The kinds of media, which of them a field holds, and its size."""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from ..core.span import Span
+from ..core.file_slice import FileSlice
+from ..core.shape import Measures, Shape
 from .arrays.formats import outline
 from .arrays.kind import Arrays
 from .audio.kind import Audio
 from .image.kind import Images
-from .kind import Kind
+from .kind import Kind, Wanted
 from .kind import extension as extension
 from .video.kind import Video
 
@@ -28,7 +29,7 @@ def kind_of(name: Any, value: Any) -> Kind | None:
     suffix = extension(name)
     if suffix in BY_ENDING:
         return None if value is None else BY_ENDING[suffix]
-    if isinstance(value, (bytes, Span)):
+    if isinstance(value, (bytes, FileSlice)):
         return None if suffix in NOT_MEDIA else _by_magic(value[:16])
     for kind in KINDS:
         if kind.holds(value):
@@ -46,3 +47,12 @@ def opened(name: Any, value: Any) -> Any:
     value = outline(name, value)
     lone = type(value) is list and len(value) == 1 and hasattr(value[0], "shape")
     return value[0] if lone and extension(str(name).removesuffix(".gz")) in ("ten", "tb") else value
+
+
+def probe(name: Any, value: Any, wanted: Wanted | Measures) -> Shape:
+    """The size as a viewer shows it. Encoded media are measured from their headers."""
+    value = opened(name, value)
+    wanted = Wanted(wanted) if isinstance(wanted, str) else wanted
+    # Some of Pillow's formats have no magic. Text and numbers are measured as arrays are.
+    unknown = IMAGE if wanted.measures == "picture" and isinstance(value, (bytes, FileSlice)) else ARRAY
+    return (kind_of(name, value) or unknown).size(name, value, wanted)

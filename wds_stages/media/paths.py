@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..core.problem import Problem
-from ..core.span import Span
+from ..core.errors import Problem
+from ..core.file_slice import FileSlice
 from .arrays.formats import PICKLE_ENDINGS, outline
 from .kind import extension
 
@@ -65,7 +65,7 @@ def _at_one_resolution(arrays: Mapping[Any, Any], name: str, path: str) -> Any:
 
 
 def _json(value: Any) -> Any:
-    if not isinstance(value, (bytes, Span)):
+    if not isinstance(value, (bytes, FileSlice)):
         return value
     try:
         return json.loads(value[:])

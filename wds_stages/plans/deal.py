@@ -6,7 +6,7 @@ import numpy as np
 
 from ..core.shape import Array
 from .lanes import lane_order
-from .order import reading_order, shuffle_parts
+from .order import plain_order, shuffle_parts
 from .population import Population
 
 
@@ -30,9 +30,9 @@ def deal(population: Population, labels: Array | None, need: Array, rng: np.rand
 def homes(population: Population, world_size: int, rng: np.random.Generator | None) -> tuple[Array, Array | None]:
     """Places among the members, in reading order; and where each rank's begin, if they were given to ranks."""
     if rng is None or (_plain(population) and population.parts is None):
-        return reading_order(len(population), None, world_size, rng), None
-    if population.recipe.planner == 1:
-        return reading_order(len(population), population.member_shards(), world_size, rng), None
+        return plain_order(len(population), rng), None
+    if population.reading_order:
+        return population.reading_order(population, world_size, rng), None
     return lane_order(population, world_size, rng)
 
 

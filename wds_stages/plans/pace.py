@@ -9,8 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..core.shape import Array
-from ..core.step import Step
+from ..core.shape import Array, Step
 
 _ROUNDS = 1021  # orders that are drawn, and then used again
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.shape import Array, Shape
-from ..core.step import Step
+from ..core.shape import Array, Shape, Step
 from .deal import deal
 from .layout import Layout
 from .order import ranges

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -15,7 +15,7 @@ from .order import ranges
 Shuffle: TypeAlias = bool | Literal["full"]
 
 # A state names the planner that made it. Whatever changes a plan needs a new number, and the old code kept.
-PLANNER = 2
+PLANNER = 3
 LANES = 64
 BLOCK_SIZE = 3_500_000
 
@@ -48,6 +48,7 @@ class Population:
     parts: Array | None = None  # the shards in each part of a mix
     by_length: bool = False  # the parts' shares count length, not samples
     marks: Mapping[str, Array] = field(default_factory=dict)  # values by row, which reach the last step
+    reading_order: Callable[[Population, int, np.random.Generator], Array] | None = None  # an earlier planner's
 
     def __len__(self) -> int:
         return self.count if self.members is None else len(self.members)

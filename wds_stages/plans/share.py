@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.shape import Array, Shape
-from ..core.step import Step
+from ..core.shape import Array, Shape, Step
 
 SPARES = 8
 _MARK = "mark "

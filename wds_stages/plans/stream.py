@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.shape import Array
-from ..core.step import Step
+from ..core.shape import Array, Step
 from .course import Blocks, block_order
 from .deal import deal
 from .order import ranges

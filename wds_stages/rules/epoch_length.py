@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..core.checks import whole
 from ..core.shape import Shape, Sizes, as_sizes
-from .rule import HasRule
+from .rule import Rule
 
 
 class EpochLength(NamedTuple):
@@ -21,13 +21,13 @@ class EpochLength(NamedTuple):
 
 def streamed_length(
     num_samples: int,
-    batch_size: int | HasRule,
+    batch_size: int | Rule,
     num_workers: int,
     world_size: int,
     sizes: Sizes | Iterable[Shape] | None,
 ) -> EpochLength:
     table = None if sizes is None else as_sizes(sizes)
-    mean = batch_size.rule.mean_batch(table) if hasattr(batch_size, "rule") else whole("batch_size", batch_size)
+    mean = batch_size.mean_batch(table) if isinstance(batch_size, Rule) else whole("batch_size", batch_size)
     workers = max(1, whole("num_workers", num_workers, 0))
     batches = math.ceil(Fraction(whole("num_samples", num_samples)) / (mean * whole("world_size", world_size)))
     per_worker = -(-batches // workers)

@@ -5,24 +5,22 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.problem import Problem
+from ..core.cost import cost_name
+from ..core.errors import Problem
 from ..core.shape import Array, Shape, Sizes
 from ..plans.course import Refuse, Tally
 from ..plans.plan import Plan
 from ..plans.population import Population
 from .buckets.length import LengthBuckets
-from .grouping import Grouping, StreamPlace
+from .grouping import Grouping, Queues, Sided, SortedPool, StreamPlace
 from .overlong import Overlong
-from .padding import Padding
 from .pooled import PooledRule, Pools
-from .queues import Queues, Sided, SortedPool
-from .rising import Rising
 from .rule import Rule, distinct
 from .waste import Waste
 
@@ -59,29 +57,20 @@ class LengthRule(PooledRule):
         if not self.buckets.shapes and isinstance(self.capacity.batch_size, dict):
             raise ValueError("batch_size by shape needs LengthBuckets(boundaries); or pass budget")
 
-    def for_lengths(self, overlong: Overlong | None, padding: Padding | None, sided: bool) -> Rule:
-        budget = self.capacity.budget
-        if padding and not (padding.least or padding.rate or self.buckets.pad_multiple % padding.multiple):
-            padding = None  # the buckets pad as much
+    def padded_by(self, padding: Padding) -> LengthRule:
+        """The rule that leaves room in its budget for a collate's padding."""
+        as_buckets = not (padding.least or padding.rate or self.buckets.pad_multiple % padding.multiple)
         # Padding that alone is over the budget is in another unit, or else every sample will be told of.
-        if budget is None or (padding and not padding.rate and padding.least > budget):
-            padding = None
-        return replace(self, overlong=overlong, padding=padding, sided=sided and budget is not None)
+        if (budget := self.capacity.budget) is None or as_buckets or (not padding.rate and padding.least > budget):
+            return self
+        return replace(self, padding=padding)
+
+    def with_sides(self) -> LengthRule:
+        return replace(self, sided=self.capacity.budget is not None)
 
     @property
     def cutting(self) -> Overlong | None:
         return self.overlong if self.overlong and self.overlong.cuts else None
-
-    @property
-    def bounds_lengths(self) -> bool:
-        return self.capacity.budget is not None
-
-    def overfilling(self, lengths: Sequence[float], shape: Shape, rows: Sequence[int] | None) -> list[int]:
-        def over(length: float) -> bool:
-            cost = length > shape.length and self.capacity.cost_of(shape._replace(length=length))
-            return cost * len(lengths) > (self.capacity.budget or math.inf)
-
-        return [at for at, length in enumerate(lengths) if over(length)] if over(max(lengths)) else []
 
     def items(self, population: Population) -> Population:
         population = self.overlong.items(population) if self.overlong else population
@@ -110,7 +99,7 @@ class LengthRule(PooledRule):
             strata = distinct(Sizes(sizes.height, sizes.width, strata))[1]
         return np.where(labels < 0, -1, strata)
 
-    def sort(self, sizes: Sizes, world_size: int, rng: np.random.Generator, planner: int) -> Pools:
+    def sort(self, sizes: Sizes, world_size: int, rng: np.random.Generator) -> Pools:
         heights, widths, lengths = sizes.columns()
         pools, fits = Pools(np.full(len(lengths), -1, np.int32), [], [], {}), self._fits(sizes)
         pools.refused = {row: self._problem(sizes[row]) for row in np.flatnonzero(~fits).tolist()}
@@ -118,7 +107,7 @@ class LengthRule(PooledRule):
         order = order[fits[order]] if pools.refused else order
         ordered = lengths[order]
         firsts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]])[: len(order)])
-        rising = Rising(ordered[firsts], np.diff(firsts, append=len(ordered)))
+        rising = SortedLengths(ordered[firsts], np.diff(firsts, append=len(ordered)))
         if len(order) and self._has_sides(sizes):
             rising.sides = np.stack([np.maximum.reduceat(side[order], firsts) for side in (heights, widths)], axis=1)
         for start, stop, size in self._bands(rising, len(order), world_size):
@@ -128,10 +117,9 @@ class LengthRule(PooledRule):
         return pools
 
     def plan(self, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse) -> Plan:
-        rule = replace(self, sided=False) if population.recipe.planner == 1 else self
-        return replace(PooledRule.plan(rule, population, world_size, epoch, first_step, refuse), shape_for=rule._shape)
+        return replace(super().plan(population, world_size, epoch, first_step, refuse), shape_for=self._shape)
 
-    def room_for(self, size: Shape) -> tuple[Shape, int]:
+    def _room_for(self, size: Shape) -> tuple[Shape, int]:
         return self._shape(size), self._count(size)
 
     def tally(self, population: Population) -> Tally:
@@ -144,21 +132,35 @@ class LengthRule(PooledRule):
 
     def tally_key(self) -> Any:
         key, cost = super().tally_key(), self.capacity.cost
-        # These decide which samples fit.
+        # These decide which samples fit. A cost of the user's has no name that would change with its code.
         limits = [self.capacity.budget, self.overlong and self.overlong.most, self.padding]
-        return key and [*key, *limits, getattr(cost, "__qualname__", None) or repr(cost)]
+        return key and [*key, *limits, cost_name(cost) or self._longest_that_fits()]
+
+    def _longest_that_fits(self) -> float:
+        """All that a tally depends on of a cost, which grows with the length."""
+
+        def fits(length: float) -> bool:
+            try:
+                return self._count(Shape(length=length)) > 0
+            except (LookupError, TypeError, ValueError, OverflowError):  # a cost need not take every length
+                return False
+
+        whole = bisect.bisect_left(range(1, 1 << 40), True, key=lambda length: not fits(length))
+        return whole + bisect.bisect_left(range(1, 1 << 20), True, key=lambda n: not fits(whole + n / 2**20)) / 2**20
 
     def steps(self, tally: Tally, world_size: int) -> int:
         if "height" in tally:
             return super().steps(tally, world_size)
-        bands = list(self._bands(Rising(tally["length"], tally["counts"]), int(tally["counts"].sum()), world_size))
+        bands = list(
+            self._bands(SortedLengths(tally["length"], tally["counts"]), int(tally["counts"].sum()), world_size)
+        )
         counts = np.array([stop - start for start, stop, _ in bands], np.int64)
         return self.steps_of(counts, [size for *_, size in bands], world_size)
 
     def grouping(self, place: StreamPlace) -> Grouping:
         @functools.lru_cache(_SIZES_KEPT, typed=True)
         def queue_for(*size: Any) -> tuple[Shape, Shape, int]:
-            shape, count = self.room_for(Shape(*size))
+            shape, count = self._room_for(Shape(*size))
             if not count:
                 raise Problem(self._problem(Shape(*size)))
             return Shape(length=self.buckets.label(size[2])), shape, count
@@ -168,7 +170,7 @@ class LengthRule(PooledRule):
             grouping = SortedPool(self.capacity, place.most_bytes, lambda size: queue_for(*size), place.rng)
         else:
             grouping = Queues(self.capacity, place.most_bytes, lambda size: queue_for(*size))
-        return Sided(grouping, self.room_for) if self.sided else grouping
+        return Sided(grouping, self._room_for) if self.sided else grouping
 
     def settings(self) -> dict[str, Any]:
         settings = super().settings()
@@ -250,7 +252,7 @@ class LengthRule(PooledRule):
         over = bisect.bisect_left(rising, True, key=lambda length: not self._count(Shape(length=length.item())))
         return np.ones(len(sizes), bool) if over == len(rising) else np.less(lengths, rising[over])
 
-    def _bands(self, rising: Rising, stop: int, world_size: int) -> Iterator[tuple[int, int, int]]:
+    def _bands(self, rising: SortedLengths, stop: int, world_size: int) -> Iterator[tuple[int, int, int]]:
         """Cuts the `stop` shortest into pools, from the longest down: each one's start, stop and batch size.
 
         With the boundaries [4] and a budget of 8, the lengths 2 3 4 8 give (3, 4, 1) and (0, 3, 2).
@@ -270,7 +272,7 @@ class LengthRule(PooledRule):
             yield start, stop, int(size)
             stop = start
 
-    def _band(self, rising: Rising, left: int, size: int, least: int, world_size: int) -> int:
+    def _band(self, rising: SortedLengths, left: int, size: int, least: int, world_size: int) -> int:
         """How many of the longest among the `left` shortest form the next band, whose batches hold `size`."""
         longest = rising.at(left - 1)
 
@@ -284,10 +286,48 @@ class LengthRule(PooledRule):
         # A last band that would be dropped whole, or leave a rank empty, joins this one.
         return left if left - count < (step if self.remainder == "drop" else world_size) else count
 
-    def _least_band_steps(self, rising: Rising, count: int, world_size: int) -> int:
+    def _least_band_steps(self, rising: SortedLengths, count: int, world_size: int) -> int:
         """The usual least band, or a smaller one when that would leave a small dataset under eight bands."""
         spread = range(0, count, math.ceil(count / 256))
         per_sample = np.mean([1 / max(1, self._count(rising.greatest(at, at + 1))) for at in spread])
         steps = int(count * per_sample / world_size)
         usual = max(_BAND_STEPS, math.ceil(_BAND_BATCHES / world_size))
         return max(min(usual, steps // 8), math.ceil(2 / world_size))
+
+
+class Padding(NamedTuple):
+    """What the collate pads to, in tokens or frames; or with a `rate`, in samples of audio."""
+
+    least: int
+    multiple: int
+    rate: int | None = None
+
+    def of(self, length: float) -> float:
+        """The same kind of length, padded. One in another unit stays as it is."""
+        if isinstance(length, float) != bool(self.rate):
+            return length
+        count = int(length * self.rate + 1e-4) if self.rate else length
+        padded = self.least or count + -count % self.multiple
+        return max(length, padded / self.rate if self.rate else padded)
+
+
+class SortedLengths:
+    """Sorted lengths, held as a histogram."""
+
+    sides: Array | None = None  # the greatest height and width at each length
+
+    def __init__(self, values: Array, counts: Array) -> None:
+        self.values, self._ends = values, np.concatenate([[0], np.cumsum(counts)])
+
+    def at(self, place: Any) -> Any:
+        return self.values[self._ends.searchsorted(place, "right") - 1]
+
+    def greatest(self, start: int, stop: int) -> Shape:
+        """The greatest height, width and length from one place to another."""
+        first, last = self._ends.searchsorted([start, stop - 1], "right") - 1
+        height, width = (1, 1) if self.sides is None else self.sides[first : last + 1].max(0).tolist()
+        return Shape(height, width, self.values[last].item())
+
+    def up_to(self, length: Any) -> int:
+        """How many are no longer than this."""
+        return int(self._ends[self.values.searchsorted(length, "right")])

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..core.checks import one_of
-from ..core.shape import Array, Sizes, describe_length
+from ..core.shape import Array, Sizes, Span, describe_length
 from ..plans.population import Population
 
 CHOICES = ("error", "truncate", "window", "split")
@@ -18,19 +17,6 @@ CHOICES = ("error", "truncate", "window", "split")
 _ROUNDING = 1e-9
 # A size that asks for more is likely wrong, and its pieces would fill the memory before any was read.
 MOST_PIECES = 100_000
-
-
-class Piece(NamedTuple):
-    """A `__span__`. torch's loader would turn a plain tuple into a list."""
-
-    start: float
-    stop: float
-
-    @staticmethod
-    @functools.lru_cache(1 << 14, typed=True)
-    def of(whole: float) -> Piece:
-        """All of a sample."""
-        return Piece(type(whole)(0), whole)
 
 
 @dataclass(frozen=True)
@@ -87,17 +73,17 @@ class Overlong:
         most = self._most_as(whole)
         return np.where(self._too_many(whole), whole, np.minimum(whole - piece * most, most))
 
-    def span(self, whole: float, piece: int, rng: Callable[[], np.random.Generator]) -> Piece:
+    def span(self, whole: float, piece: int, rng: Callable[[], np.random.Generator]) -> Span:
         """Where a piece lies. `rng` makes the generator that places a window.
 
         >>> Overlong(4, "split", "capacity").span(10, 2, np.random.default_rng)
-        Piece(start=8, stop=10)
+        Span(start=8, stop=10)
         """
         kind, most = type(whole), self._most_as(whole)
         if self.choice == "window" and whole > most:
             start = kind(rng().random() * (whole - most + (kind is int)))
-            return Piece(start, min(whole, start + most))
-        return Piece(piece * most, min(whole, (piece + 1) * most))
+            return Span(start, min(whole, start + most))
+        return Span(piece * most, min(whole, (piece + 1) * most))
 
     def lengths(self, whole: float) -> list[float]:
         """Of each piece of one sample."""

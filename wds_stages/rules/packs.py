@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +11,8 @@ import numpy as np
 
 from ..core.checks import one_of, positive, whole
 from ..core.cost import Cost, checked_cost
-from ..core.problem import Problem
-from ..core.shape import Array, Shape, Sizes
-from ..core.step import Step
+from ..core.errors import Problem
+from ..core.shape import Array, Shape, Sizes, Step
 from ..plans.course import Refuse, Tally
 from ..plans.deal import homes
 from ..plans.evenness import evened
@@ -75,13 +74,6 @@ class PackRule(Rule):
     @property
     def cutting(self) -> Overlong | None:
         return self.overlong if self.overlong.cuts else None
-
-    @property
-    def bounds_lengths(self) -> bool:
-        return self.grid is None
-
-    def room_for(self, size: Shape) -> tuple[Shape, int]:
-        return Shape(length=self.capacity), self.rows
 
     def own_shape(self, size: Shape) -> Shape:
         if self.grid is not None and (size.hw != (1, 1) or size.length == 1 or not self.stated):
@@ -184,16 +176,8 @@ class PackRule(Rule):
     def grouping(self, place: StreamPlace) -> Grouping:
         return RowBuffer(self._settings, self.own_shape, place)
 
-    def overfilling(self, lengths: Sequence[float], shape: Shape, rows: Sequence[int] | None) -> list[int]:
-        used = [0.0] * self.rows
-        for row, length in zip(rows or (), lengths):
-            used[row] += length
-        return (
-            [at for at, row in enumerate(rows or ()) if used[row] > self.capacity] if max(used) > self.capacity else []
-        )
-
     def settings(self) -> dict[str, Any]:
-        grid = "" if self.grid is None else f" of {self.grid}" + " and more" * self.stated
+        grid = "" if self.grid is None else f" of {self.grid.name}" + " and more" * self.stated
         return {"kind": f"packs{grid}{self.overlong.kind}", **vars(self._settings)}
 
     def with_settings(self, settings: Mapping[str, Any]) -> Rule:

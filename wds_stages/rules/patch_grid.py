@@ -41,6 +41,12 @@ class PatchGrid:
         if self.max_patches < (least := max(self.min_patches, self.merge**2)):
             raise ValueError(f"max_patches must be at least min_patches and merge², {least}, not {self.max_patches}")
 
+    @property
+    def name(self) -> str:
+        """What stands for it in a state. Stored states hold this text, so it must not change."""
+        limits = f"max_patches={self.max_patches}, min_patches={self.min_patches}"
+        return f"PatchGrid(patch={self.patch}, {limits}, merge={self.merge}, rule='{self.rule}')"
+
     def assign(self, size: Shape, rng: np.random.Generator | None = None) -> Shape:
         """The height and width in pixels that a picture of this size is scaled to; the length counts its patches."""
         return _assigned(self, *as_shape("size", size).hw)

@@ -9,13 +9,15 @@ from typing import Protocol
 import numpy as np
 
 from ..core.checks import whole
+from ..core.cost import cost_name
 from ..core.errors import sample_error
 from ..core.shape import Array, Shape, Sizes, as_sizes
 from ..plans.course import Course, Refuse
 from ..plans.population import Population, Shuffle
 from ..plans.position import Position
 from ..plans.share import PlannedBatch, Share, check_place
-from .rule import HasRule, rule_of
+from .lengths import LengthRule
+from .rule import HasRule, Rule, rule_of
 
 
 class EpochPlan(Protocol):
@@ -56,12 +58,18 @@ def plan_epoch(
 
 
 def plan_population(population: Population, stage: HasRule, world_size: int, epoch: int) -> EpochPlan:
-    rule = rule_of(stage)
+    rule = table_rule(stage)
     blocks = _OneBlock(population, lambda row, problem: stage.handler(sample_error(row, None, problem)))
     if steps := rule.epoch_steps(None):
         return _StretchedPlan(rule.course(blocks, world_size, steps), Position(epoch), steps, world_size)
     first = rule.first_step(blocks, world_size, epoch) or 0
     return rule.plan(rule.items(population), world_size, epoch, first, blocks.refuser(0))
+
+
+def table_rule(stage: HasRule) -> Rule:
+    """A table of sizes stands in place of the stage's `size=`, so its heights and widths reach the user's cost."""
+    rule = rule_of(stage)
+    return rule.with_sides() if isinstance(rule, LengthRule) and cost_name(rule.capacity.cost) is None else rule
 
 
 def checked_shuffle(shuffle: object) -> Shuffle:

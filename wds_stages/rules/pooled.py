@@ -15,14 +15,13 @@ import numpy as np
 from ..core.checks import one_of
 from ..core.cost import Capacity
 from ..core.seeds import generator
-from ..core.shape import Array, Shape, Sizes, describe
-from ..core.step import Step
+from ..core.shape import Array, Shape, Sizes, Step, describe
 from ..plans.copies import copies_apart
 from ..plans.course import Refuse
 from ..plans.evenness import evened
 from ..plans.layout import bucket_layout, layout_steps
 from ..plans.plan import Plan, none_fits
-from ..plans.population import PLANNER, Population
+from ..plans.population import Population
 from .buckets.assign import Buckets, measures
 from .buckets.saved import Saveable
 from .rule import NO_SIZE, REMAINDERS, Rule
@@ -55,18 +54,18 @@ class PooledRule(Rule):
         one_of("remainder", self.remainder, REMAINDERS)
 
     @abstractmethod
-    def sort(self, sizes: Sizes, world_size: int, rng: np.random.Generator, planner: int) -> Pools:
+    def sort(self, sizes: Sizes, world_size: int, rng: np.random.Generator) -> Pools:
         """The pools of some valid sizes. Their counts never depend on `rng`."""
 
-    def pools(self, sizes: Sizes, world_size: int, rng: np.random.Generator, planner: int = PLANNER) -> Pools:
+    def pools(self, sizes: Sizes, world_size: int, rng: np.random.Generator) -> Pools:
         """The same for any sizes."""
         sizes.require(measures(self.buckets), type(self.buckets).__name__)
         valid = sizes.valid()
         if valid.all():
-            return self.sort(sizes, world_size, rng, planner)
+            return self.sort(sizes, world_size, rng)
         rows, pools = np.flatnonzero(valid), Pools(np.full(len(sizes), -1, np.int32), [], [], {})
         if rows.size:
-            found = self.sort(sizes.take(rows), world_size, rng, planner)
+            found = self.sort(sizes.take(rows), world_size, rng)
             pools.labels[rows], pools.shapes, pools.batch_sizes = found.labels, found.shapes, found.batch_sizes
             pools.refused = {int(rows[row]): reason for row, reason in found.refused.items()}
         for row in np.flatnonzero(~valid).tolist():
@@ -77,7 +76,7 @@ class PooledRule(Rule):
         """Sorts the samples into pools, lays the pools' counts out as steps, and fills those."""
         rng = population.generator("plan", epoch)
         draws = rng or generator("plan", population.seed)
-        pools = self.pools(population.member_sizes(), world_size, draws, population.recipe.planner)
+        pools = self.pools(population.member_sizes(), world_size, draws)
         for place, problem in sorted(pools.refused.items()):
             if not refuse(int(population.stored(population.rows(np.array(place)))), problem):
                 pools.labels[place:] = -1
@@ -94,12 +93,15 @@ class PooledRule(Rule):
         self._warn_of_waste(plan, pools, counts)
         return evened(copies_apart(plan), np.array(costs) if self.sync == "cost" else None)
 
+    def holds(self, count: int, size: Shape) -> bool:
+        return self.capacity.budget is None or count * self.capacity.cost_of(size) <= self.capacity.budget
+
     def steps_of(self, counts: Array, batch_sizes: list[int], world_size: int) -> int:
         return layout_steps(counts, batch_sizes, world_size=world_size, sync=self.sync, remainder=self.remainder)
 
     def tally_key(self) -> Any:
         # Nothing tells when the code of a user's own buckets has changed.
-        ours = type(self.buckets).__module__.startswith("wds_stages.")
+        ours = type(self.buckets).__module__.partition(".")[0] == "wds_stages"
         return [self.settings()["kind"]] if ours else None
 
     def mean_batch(self, sizes: Sizes | None) -> Fraction:

@@ -12,7 +12,7 @@ from ..core.shape import Shape, describe
 from ..plans.plan import Plan
 from ..plans.population import Population
 from .epoch_length import streamed_length
-from .rule import HasRule, rule_of
+from .rule import Rule
 
 _ROWS_SHOWN = 48
 _COLUMNS = 64
@@ -121,9 +121,9 @@ def _drawn(lengths: list[float], capacity: float, width: int = _COLUMNS) -> str:
     return f"|{marks}| {len(lengths):>4} sample{'s,' if lengths[1:] else ', '} {sum(lengths) / capacity:>6.1%} full"
 
 
-def make_report(population: Population, stage: HasRule, world_size: int, num_workers: int) -> tuple[Report, Plan]:
+def make_report(population: Population, rule: Rule, world_size: int, num_workers: int) -> tuple[Report, Plan]:
     """For one block, with the plan that it tells of."""
-    rule, refused = rule_of(stage), dict[int, str]()
+    refused: dict[int, str] = {}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         plan = rule.plan(rule.items(population), world_size, 0, 0, lambda *why: refused.update([why]) is None)
@@ -131,7 +131,7 @@ def make_report(population: Population, stage: HasRule, world_size: int, num_wor
     held, batches = np.bincount(form, counts, len(plan.forms)), np.bincount(form, minlength=len(plan.forms))
     sizes = population.sizes and population.member_sizes()
     try:
-        with_epoch = streamed_length(len(population) - len(refused), stage, num_workers, world_size, sizes).per_worker
+        with_epoch = streamed_length(len(population) - len(refused), rule, num_workers, world_size, sizes).per_worker
     except ValueError:  # each epoch of this schedule has a length of its own, and this is the first's
         with_epoch = -(-len(plan) // max(1, num_workers))
     report = Report(

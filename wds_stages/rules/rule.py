@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Protocol
@@ -76,38 +76,15 @@ class Rule(ABC):
         """What the batch of a global step says of it."""
         return {}
 
-    def room_for(self, size: Shape) -> tuple[Shape, int] | None:
-        """Where a batch's shape follows its samples: the shape and the size of a full batch of this one."""
-        return None
-
-    def own_shape(self, size: Shape) -> Shape | None:
-        """Where a batch is rows of samples: the shape of one in its row. Raises a Problem if it fits none."""
-        return None
-
-    # Lengths
-
-    def for_lengths(self, overlong: Overlong | None, padding: Any, sided: bool) -> Rule:
-        """The rule with a greatest length, the collate's padding, and whether heights and widths count."""
-        if overlong is not None:
-            raise ValueError("max_length is for LengthBuckets; these buckets set the length themselves")
-        return self
+    # Sizes
 
     @property
     def cutting(self) -> Overlong | None:
         """How long samples are cut, if they are."""
         return None
 
-    @property
-    def bounds_lengths(self) -> bool:
-        """Whether a sample that is longer than its size said can overfill a batch."""
-        return False
-
-    def overfilling(self, lengths: Sequence[float], shape: Shape, rows: Sequence[int] | None) -> list[int]:
-        """The places of those samples whose batch or row is too full, given the lengths that they are collated at."""
-        return []
-
-    def budget_holds(self, size: Shape, shape: Shape) -> bool:
-        """Whether a full batch of `shape` keeps its budget once its samples have this `size`."""
+    def holds(self, count: int, size: Shape) -> bool:
+        """Whether a batch of so many samples keeps its budget, if they are collated at this size."""
         return True
 
     # The length, from counts alone

@@ -1,26 +1,29 @@
-"""The rule for buckets that give each sample a shape."""
+"""The rules for buckets that give each sample a shape, or one for each tier."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
-from ..core.problem import Problem
+from ..core.errors import Problem
 from ..core.seeds import generator
 from ..core.shape import Array, Shape, Sizes
 from ..plans.course import Tally
 from ..plans.plan import Plan
 from ..plans.population import Population
-from .buckets.assign import assign_all, assign_one, may_draw, measures, no_bucket
-from .buckets.draws import Assigned
-from .grouping import Grouping, StreamPlace
-from .overrides import shortcut
+from .buckets.aspect import AspectBuckets
+from .buckets.assign import Assigned, assign_all, assign_one, may_draw, measures, no_bucket, own_sizes
+from .grouping import Grouping, Queues, Ready, StreamPlace
+from .overrides import overrides, shortcut
 from .pooled import PooledRule, Pools
-from .queues import Queues
-from .rare import CountedShapes, warn_of_rare_shapes
 from .rule import Rule
 
 
@@ -42,11 +45,11 @@ class ShapeRule(PooledRule):
         if too_dear and (stills or too_dear == shapes):
             raise ValueError(f"a bucket {self.capacity.over_budget(too_dear[0])}, which counts pixels")
 
-    def assigned(self, sizes: Sizes, rng: np.random.Generator, planner: int) -> Assigned:
-        return assign_all(self.buckets, sizes, rng, released=planner == 1)
+    def assigned(self, sizes: Sizes, rng: np.random.Generator) -> Assigned:
+        return assign_all(self.buckets, sizes, rng)
 
-    def sort(self, sizes: Sizes, world_size: int, rng: np.random.Generator, planner: int) -> Pools:
-        labels, shapes, refused = self.assigned(sizes, rng, planner)
+    def sort(self, sizes: Sizes, world_size: int, rng: np.random.Generator) -> Pools:
+        labels, shapes, refused = self.assigned(sizes, rng)
         pools = Pools(labels, shapes, [self.capacity.count(shape) for shape in shapes], refused)
         for label, shape in enumerate(shapes):
             if not pools.batch_sizes[label]:
@@ -64,7 +67,7 @@ class ShapeRule(PooledRule):
         return self.pools(sizes, 1, generator("strata")).labels
 
     def tally(self, population: Population) -> Tally:
-        labels, shapes, _ = self.assigned(population.member_sizes(), generator("tally"), population.recipe.planner)
+        labels, shapes, _ = self.assigned(population.member_sizes(), generator("tally"))
         counts = np.bincount(labels + 1, minlength=len(shapes) + 1)[1:]
         return {"counts": counts, **{axis: np.array(column) for axis, column in zip(Shape._fields, zip(*shapes))}}
 
@@ -90,10 +93,6 @@ class ShapeRule(PooledRule):
         queues = Queues(self.capacity, place.most_bytes, queue_for)
         return CountedShapes(queues) if self._watches_shapes else queues
 
-    def budget_holds(self, size: Shape, shape: Shape) -> bool:
-        budget = self.capacity.budget
-        return budget is None or self.cost_of(size) * self.capacity.count(shape) <= budget
-
     def evaluation(self) -> Rule:
         buckets = self.buckets.evaluation() if hasattr(self.buckets, "evaluation") else self.buckets
         return Rule.evaluation(replace(self, buckets=buckets))
@@ -107,3 +106,124 @@ class ShapeRule(PooledRule):
         super()._warn_of_waste(plan, pools, counts)
         if self._watches_shapes:
             warn_of_rare_shapes(counts, pools.batch_sizes, plan.world_size, len(plan))
+
+
+# Stands for the shape of a picture that has none, so that its row is refused when it is planned.
+_NOWHERE = Shape(1, 1)
+
+
+@dataclass(frozen=True)
+class EveryTierRule(ShapeRule):
+    """Its `items` are planned with the shape of their tier as their size."""
+
+    buckets: AspectBuckets
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(overrides(self.buckets, AspectBuckets, method) for method in ("assign", "assign_all")):
+            raise ValueError(
+                f'pick="all" would pass over the assign of {type(self.buckets).__name__}, which gives one shape; '
+                "override assign_each and offers instead, or use another pick"
+            )
+
+    def items(self, population: Population) -> Population:
+        """Two pictures that are offered [3, 9] and [4, -1] become three rows, of the shapes 3, 9 and 4."""
+        sizes = population.member_sizes()
+        sizes.require("picture", type(self.buckets).__name__)
+        valid = sizes.valid()
+        found, shapes = self.buckets.offers(sizes.take(valid))
+        offers = np.full((len(sizes), found.shape[1]), -1, np.int32)  # pictures × tiers
+        offers[valid] = found
+        placeless = (offers < 0).all(1)
+        offers[placeless, 0] = len(shapes) + valid[placeless]
+        table = np.array([*shapes, Shape(0, 0), _NOWHERE], np.int32)  # shapes × (height, width, length)
+        items = population.repeated((offers >= 0).sum(1), "piece")
+        return replace(items, sizes=Sizes(*table[offers[offers >= 0]].T), real_sizes=items.true_sizes)
+
+    def assigned(self, sizes: Sizes, rng: np.random.Generator) -> Assigned:
+        labels, shapes = own_sizes(sizes)
+        if _NOWHERE not in shapes or _NOWHERE in self.buckets.shapes:
+            return Assigned(labels, shapes, {})
+        why = no_bucket("it would have a side under the step, unless upscaled")
+        return Assigned(labels - 1, shapes[1:], dict.fromkeys(np.flatnonzero(labels == 0).tolist(), why))
+
+    def mean_batch(self, sizes: Sizes | None) -> Fraction:
+        """In pictures, each of which takes a place in several batches."""
+        if sizes is None:
+            raise ValueError('with pick="all" a picture comes several times, so pass sizes=: the Sizes of your data')
+        return Rule.mean_batch(self, sizes)
+
+    def grouping(self, place: StreamPlace) -> Grouping:
+        return _EveryTier(self, self.queues(place, lambda shape: shape))
+
+    def evaluation(self) -> Rule:
+        return ShapeRule(self.buckets, self.capacity, self.sync, self.remainder).evaluation()
+
+
+class _EveryTier(Grouping):
+    """Puts a copy of each picture in the queue of each of its shapes."""
+
+    def __init__(self, rule: EveryTierRule, queues: Grouping) -> None:
+        self._rule, self._queues = rule, queues
+        self._copies: Sequence[tuple[Any, Shape, int]] = ()
+
+    def add(self, item: Any, size: Shape, weight: int) -> None:
+        try:
+            shapes = self._rule.buckets.assign_each(size)
+        except ValueError as error:
+            raise Problem(no_bucket(error)) from error
+        for shape in shapes:
+            if not self._rule.capacity.count(shape):
+                raise Problem(self._rule.capacity.over_budget(shape))
+        self._copies = [(item.again(piece), shape, weight) for piece, shape in enumerate(shapes)]
+
+    def due(self) -> Iterator[Ready]:
+        copies, self._copies = self._copies, ()
+        for copy in copies:
+            self._queues.add(*copy)
+            yield from self._queues.due()
+
+    def flush(self) -> Iterator[Ready]:
+        return self._queues.flush()
+
+
+# Any small dataset has a few rare shapes, and a few more steps than full batches would need.
+_MANY_SHAPES, _MORE_STEPS = 5, 1.2
+
+
+def warn_of_rare_shapes(counts: Array, batch_sizes: Sequence[int], world_size: int, steps: int) -> None:
+    """`counts` and `batch_sizes` have an entry for each shape, and `steps` is what they take."""
+    filled = counts / np.array(batch_sizes) / world_size  # steps
+    rare, least = (filled > 0) & (filled < 1), math.ceil(filled.sum())
+    if rare.sum() >= _MANY_SHAPES and steps > _MORE_STEPS * least:
+        warnings.warn(
+            f"{rare.sum()} of {np.count_nonzero(counts)} shapes are too rare to fill a step on {world_size} rank(s). "
+            f"They hold {counts[rare].sum() / counts.sum():.0%} of the samples, and short or padded batches make "
+            f"{steps} steps where {least} would do; use fewer shapes (make or cache the data with a "
+            "coarser step, or with AspectBuckets.fit), or a smaller batch",
+            stacklevel=2,
+        )
+
+
+class CountedShapes(Grouping):
+    """Another grouping, with that warning at the end of a pass."""
+
+    def __init__(self, inner: Grouping) -> None:
+        self._inner, self._steps = inner, 0
+        self._counts: Counter[tuple[Shape, int]] = Counter()  # samples, by shape and batch size
+
+    def add(self, item: Any, size: Shape, weight: int) -> None:
+        self._inner.add(item, size, weight)
+
+    def due(self) -> Iterator[Ready]:
+        return map(self._counted, self._inner.due())
+
+    def flush(self) -> Iterator[Ready]:
+        yield from map(self._counted, self._inner.flush())
+        counts = np.array(list(self._counts.values()))
+        warn_of_rare_shapes(counts, [size for _, size in self._counts], 1, self._steps)
+
+    def _counted(self, ready: Ready) -> Ready:
+        self._steps += 1
+        self._counts[ready.shape, ready.capacity] += len(ready.items)
+        return ready

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.shape import Array, Shape
 from ..plans.plan import Plan
-from .buckets.aspect_fit import cropped_share
+from .buckets.aspect_shapes import cropped_share
 
 
 class Packing(NamedTuple):

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
-from types import ModuleType
 from typing import Any, BinaryIO
 
-_GOPEN = "webdataset.gopen"
+from webdataset.gopen import gopen_schemes
 
 
 def open_remote(url: str, mode: str = "rb", *_: Any, **__: Any) -> BinaryIO:
@@ -22,24 +17,4 @@ def open_remote(url: str, mode: str = "rb", *_: Any, **__: Any) -> BinaryIO:
 
 
 def teach_webdataset() -> None:
-    """Now if it has been imported, and otherwise when it is: importing it here would import torch."""
-    if _GOPEN in sys.modules:
-        sys.modules[_GOPEN].gopen_schemes.setdefault("s3", open_remote)
-    else:
-        sys.meta_path.insert(0, _OnImport())
-
-
-class _OnImport:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != _GOPEN:
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = find_spec(name)
-        execute = spec.loader.exec_module
-
-        def executed(module: ModuleType) -> None:
-            execute(module)
-            teach_webdataset()
-
-        spec.loader.exec_module = executed
-        return spec  # type: ignore[no-any-return]
+    gopen_schemes.setdefault("s3", open_remote)

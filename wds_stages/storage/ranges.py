@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..core.span import read_at
+from ..core.file_slice import read_at
 from .remote import RemoteFile
 from .urls import local_path
 

@@ -8,7 +8,7 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 
 from ..core.shape import describe
-from ..media.image.fit import to_pil
+from ..media.image.transform import to_pil
 
 _MARGIN, _CAPTION, _GAP = 10, 22, 4
 

@@ -7,7 +7,7 @@ import datetime
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -228,23 +228,20 @@ def _optional(check: Callable[[str, Any], Any], name: str, value: Any) -> Any:
 
 
 def _call(builder: Builder, values: dict[str, Any], split: str) -> Any:
-    """Passes what the builder names. A first parameter of another name takes the batch size or the budget."""
-    parameters: Iterable[inspect.Parameter] = inspect.signature(builder).parameters.values()
-    sizing = {name: values[name] for name in ("batch_size", "budget") if values[name] is not None}
-    positional: list[Any] = []
+    """Passes what the builder names."""
     named: dict[str, Any] = {}
-    for at, parameter in enumerate(parameters):
+    for parameter in inspect.signature(builder).parameters.values():
         required = parameter.default is parameter.empty
         if parameter.kind is parameter.VAR_KEYWORD:
-            named |= {} if positional else sizing
+            named |= {name: values[name] for name in ("batch_size", "budget") if values[name] is not None}
         elif parameter.name in values and parameter.kind is not parameter.POSITIONAL_ONLY:
             if required or values[parameter.name] is not None:
                 named[parameter.name] = values[parameter.name]
-        elif at == 0 and required and sizing and parameter.kind is not parameter.KEYWORD_ONLY:
-            positional.append(next(iter(sizing.values())))
         elif required and parameter.kind is not parameter.VAR_POSITIONAL:
-            raise TypeError(f"the {split} builder asks for {parameter.name!r}, but can be given only {list(values)}")
+            raise TypeError(
+                f"the {split} builder asks for {parameter.name!r}, but can be given only {list(values)}; rename it"
+            )
     asked = [name for name in ("batch_size", "budget") if name in named]
     if asked and not any(named[name] for name in asked):
         raise ValueError(f"the {split} builder asks for {asked[0]}, so pass global_{asked[0]} to the data module")
-    return builder(*positional, **named)
+    return builder(**named)

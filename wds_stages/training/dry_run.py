@@ -6,15 +6,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ..catalog.shard_list import ShardList
+from ..catalog.tar.shard_list import ShardList
 from ..core.checks import whole
 from ..core.shape import Shape, Sizes
 from ..execution.planned.dataset import PlannedDataset
 from ..execution.planned.fetches import read_cost
-from ..execution.stage import Stage
+from ..execution.stages import Stage
 from ..plans.position import Position
 from ..plans.share import Share
-from ..rules.plan_epoch import population_of
+from ..rules.plan_epoch import population_of, table_rule
 from ..rules.report import Report, make_report
 
 _PLACES = 32
@@ -33,22 +33,22 @@ def plan_report(
     """
     world_size, num_workers = whole("world_size", world_size), whole("num_workers", num_workers, 0)
     if not isinstance(data, PlannedDataset):
-        return make_report(population_of(data, None, 0, True), stage, world_size, num_workers)[0]
+        return make_report(population_of(data, None, 0, True), table_rule(stage), world_size, num_workers)[0]
     if data.batching is not None:
         raise ValueError("pass the shards without their stage, and the stage beside them")
     dataset = data.compose(stage)
-    census, shards = dataset.shares.census(), dataset.source.shards
-    counts = census.counts()
+    blocks, shards = dataset.shares.blocks(), dataset.source.shards
+    counts = blocks.counts()
     block = int(counts.argmax())
-    report, plan = make_report(census.population(block, 0), stage, world_size, num_workers)
-    report.samples, report.skipped = int(counts.sum()) + census.skipped(block), report.skipped + census.skipped(block)
+    report, plan = make_report(blocks.population(block, 0), stage.rule, world_size, num_workers)
+    report.samples, report.skipped = int(counts.sum()) + blocks.skipped(block), report.skipped + blocks.skipped(block)
     if len(counts) > 1:
         whole_epoch = dataset.shares.course(Position(), world_size, None).stretch(Position(), 0)[0].length
         report.with_epoch = round(report.with_epoch * whole_epoch / report.steps)
         report.blocks, report.steps = len(counts), whole_epoch
     share = plan.share(world_size // 2)
     report.shards_per_batch, report.shards_in_20_steps = (_shards_met(share, shards, steps) for steps in (1, 20))
-    report.bytes_per_byte, report.parts = read_cost(share, shards).bytes_per_byte, census.shares
+    report.bytes_per_byte, report.parts = read_cost(share, shards).bytes_per_byte, blocks.shares
     return report
 
 

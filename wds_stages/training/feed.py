@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_convert, get_w
 from ..core.failures import STOPS
 from ..core.seeds import generator
 from ..execution.planned.mailbox import Mailbox
-from ..execution.planned.turns import NOTHING
+from ..execution.planned.worker_steps import NOTHING
 from ..execution.run import CURRENT, Counts, Run
 from ..media.collate import SHARED_BYTES
 from ..plans.course import Stretch

@@ -13,10 +13,10 @@ import webdataset as wds
 from torch.utils.data import IterableDataset
 
 from ..core.checks import whole
-from ..execution.callers import caller, warn_of_second_split
 from ..execution.planned.dataset import PlannedDataset, flattened
 from ..execution.planned.pipes import keeps_count
 from ..execution.ranks import RankSplitter, detected_size
+from ..execution.stock import caller, warn_of_second_split
 from .feed import Feed, FeedLoader, Packer, parts_of
 from .planned_progress import PlannedProgress
 from .progress import Progress
@@ -61,7 +61,7 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
             self.source.repetitions, self.source.nsamples = 1, -1
         planned = isinstance(self.source, PlannedDataset)
         # A rule with epochs of its own is cut into short ones here; any other pipeline is told their length.
-        cut = planned and steps is not None and self.source.shares.settings.rule.epoch_steps(steps) is None
+        cut = planned and steps is not None and self.source.shares.rule.epoch_steps(steps) is None
         self._told_steps = None if cut else steps
         self.progress: Progress
         if planned:

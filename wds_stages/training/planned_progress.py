@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ..compat import planner_1
 from ..execution.planned.dataset import PlannedDataset
 from ..execution.run import Counts
 from ..plans.course import Stretch
 from ..plans.position import Position
 from .feed import Parcel
 from .progress import Progress, one_loop_only, require_same
-from .state import FIRST_RECIPE, State
+from .state import State
 
 
 @dataclass(eq=False)
@@ -56,7 +57,7 @@ class PlannedProgress(Progress):
         return self._dataset.length_of(self._stretch(self.start))
 
     def later_lengths(self) -> Iterator[int] | None:
-        rule = self._dataset.shares.settings.rule
+        rule = self._dataset.shares.rule
         return None if rule.same_length or rule.epoch_steps(self.steps) else self._lengths_after(self.start)
 
     def _lengths_after(self, start: Position) -> Iterator[int]:
@@ -81,7 +82,7 @@ class PlannedProgress(Progress):
         world_size = dataset.ranks.get()[1]
         while steps >= (stretch := self._stretch(start)).length:
             # Only a schedule makes one epoch longer than another.
-            epochs = steps // stretch.length if dataset.shares.settings.rule.same_length else 1
+            epochs = steps // stretch.length if dataset.shares.rule.same_length else 1
             start, steps = Position(start.epoch + epochs), steps - epochs * stretch.length
         self.move_to(dataset.shares.course(start, world_size, self.steps).seek(start, steps) if steps else start)
 
@@ -93,7 +94,7 @@ class PlannedProgress(Progress):
         return self._shown.position if self._shown else self.start
 
     def parts(self) -> dict[str, dict[str, float]]:
-        return self._dataset.shares.census(self.start.recipe).shares
+        return self._dataset.shares.blocks(self.start.recipe).shares
 
     def state_dict(self) -> dict[str, Any]:
         here = self.here()
@@ -103,12 +104,12 @@ class PlannedProgress(Progress):
         position, data, facts, version = State.parse(state)
         # The first version summed a selection otherwise, and so does whatever still follows its planner.
         ours = self._data(
-            replace(position, recipe=FIRST_RECIPE) if version == 1 and data.get("selection") else position
+            replace(position, recipe=planner_1.RECIPE) if version == 1 and data.get("selection") else position
         )
         require_same(ours, data, "other data", "Use the same shards, filters and seed")
         if not position.steps:
             return self.move_to(position)
-        epoch_steps = self._dataset.shares.settings.rule.epoch_steps(self.steps)
+        epoch_steps = self._dataset.shares.rule.epoch_steps(self.steps)
         if epoch_steps is None or position.steps % epoch_steps:
             if position.legs and "stage_seed" in position.legs[-1].settings:  # all that version 1 says of it
                 facts = {"stage seed": position.legs[-1].settings["stage_seed"]} | facts if version == 1 else facts
@@ -188,7 +189,7 @@ class PlannedProgress(Progress):
             )
 
     def _data(self, position: Position) -> dict[str, Any]:
-        return {"source": "planned", **self._dataset.shares.census(position.recipe).identity()}
+        return {"source": "planned", **self._dataset.shares.blocks(position.recipe).identity()}
 
     def _stretch(self, position: Position) -> Stretch:
         key = position, self._dataset.ranks.get()

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator
 from torch.utils.data import Sampler
 
 from ..core.checks import whole
-from ..core.problem import Problem
 from ..core.shape import Shape, Sizes
-from ..execution.callers import warn_of_second_split
 from ..execution.planned.agreement import check_agreement
 from ..execution.ranks import Ranks
+from ..execution.stock import warn_of_second_split
 from ..plans.share import Share
+from ..rules.packs import PackRule
 from ..rules.plan_epoch import plan_population, population_of
 from ..rules.rule import HasRule, Rule, rule_of
 from .map_style import ResumableSampler, SplitByRank
@@ -75,11 +75,7 @@ class PlannedBatchSampler(ResumableSampler, SplitByRank, Sampler[list[tuple[int,
 
 
 def _require_whole_samples(rule: Rule) -> None:
-    try:
-        in_rows = rule.own_shape(Shape()) is not None
-    except Problem:
-        in_rows = True
-    if in_rows:
+    if isinstance(rule, PackRule):
         raise ValueError(
             "PlannedBatchSampler gives one list of indices a batch, which cannot say what shares a row of a pack; "
             "compose the stage onto ws.IndexedShards, or use bucket_batched"

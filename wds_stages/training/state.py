@@ -6,13 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..plans.population import Recipe
+from ..compat import planner_1
 from ..plans.position import Position
 
 FORMAT = "wds-stages loader state"
 VERSION = 2
-# Version 1 named no planner: it had the first, and one block.
-FIRST_RECIPE = Recipe(planner=1, blocks=1)
 
 
 def epoch_of(state: Any) -> int | None:
@@ -58,7 +56,7 @@ class State(NamedTuple):
             if position.steps != state["steps"]:
                 raise ValueError("its legs do not add up to its steps")
             if state["version"] == 1 and position.steps:
-                position = replace(position, recipe=FIRST_RECIPE)
+                position = replace(position, recipe=planner_1.RECIPE)
             return cls(position, dict(state["data"]), dict(state.get("facts", {})), state["version"])
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"the loader state is damaged ({error!r}); use another checkpoint") from None

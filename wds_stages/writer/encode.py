@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from webdataset.writer import default_handlers, encode_based_on_extension1
 
-from ..core.errors import sample_error
+from ..core.errors import NOT_THE_SAMPLE, Problem, explain, sample_error
 from ..core.extras import need
-from ..core.problem import NOT_THE_SAMPLE, Problem, explain
-from ..storage.names import split_name
+from ..storage.tar import split_name
 from .tars import Encoded
 
 

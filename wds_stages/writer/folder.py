@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import NOT_THE_SAMPLE, Problem, explain
 from ..core.limits import limit, past
-from ..core.problem import NOT_THE_SAMPLE, Problem, explain
-from ..media.kinds import ARRAY, BY_ENDING, extension
-from ..media.probe import probe
+from ..media.kinds import ARRAY, BY_ENDING, extension, probe
 from ..storage.text import decode_text
 from .tars import Encoded, Written
 
@@ -36,7 +35,7 @@ _ARRAY_NAMES = [
 
 
 @dataclass(slots=True)
-class Source:
+class SampleFiles:
     """A sample's files: those stored as they are, by field, and the caption and JSON that lie beside them."""
 
     path: Path  # its media, or else its first array
@@ -70,7 +69,7 @@ class Folder:
         self._root, self._encoding, self._written = root, encoding, written
         asked = {name.lower().lstrip(".") for name in fields} - set(_SIDECARS)
         self._fields = sorted(asked, key=lambda name: (-len(name), name))
-        self.sources: list[Source] = []
+        self.sources: list[SampleFiles] = []
         folders = list(walk(root))
         has_media = any(self._is_media(name) for _, names in folders for name in names)
         for parent, names in folders:
@@ -151,12 +150,12 @@ class Folder:
         for name in media:
             stems = _stem(name), _composed(name)
             own = {extension(name): parent / name}
-            found.append(Source(parent / name, label, own | beside(files, stems), beside(sidecars, stems)))
+            found.append(SampleFiles(parent / name, label, own | beside(files, stems), beside(sidecars, stems)))
             if _stem(_stem(name)) in owners:
                 self._written.like_fields.append(parent / name)
         for stem in () if has_media else files:
             arrays = beside(files, (stem,))
-            found.append(Source(next(iter(arrays.values())), label, arrays, beside(sidecars, (stem,))))
+            found.append(SampleFiles(next(iter(arrays.values())), label, arrays, beside(sidecars, (stem,))))
         used = {path.name for source in found for path in (*source.files.values(), *source.sidecars.values())}
         self.sources += found
         self._written.shared_stems += len(media) - len(set(map(_stem, media)))

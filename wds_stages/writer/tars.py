@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ..catalog.columns import DEFAULT_COLUMNS
-from ..catalog.index_store import IndexStore
-from ..catalog.indexing import index_shards
+from ..catalog.tar.index_store import IndexStore
+from ..catalog.tar.indexing import index_shards
 from ..storage.files import hidden_beside, locked, naming
 from ..storage.tar import BLOCK
 from ..storage.urls import INDEX_SUFFIX

@@ -21,7 +21,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from tqdm import tqdm
 
-from ..core.problem import Problem
+from ..core.errors import Problem
 from ..storage.files import naming
 from .rows import read_rows, table_files
 from .tars import Encoded, Written, numbered

@@ -21,14 +21,14 @@ from ...core.naming import shown
 from ...storage import arrayfile
 from ...storage.files import cache_home, digest, written_whole
 from ...storage.local import edge_sum
+from ...storage.parallel import Background
 from ...storage.remote import CONNECTIONS, RemoteFile, file_system
 from ...storage.shard import Shard
-from ...storage.threads import Background
 from ...storage.urls import INDEX_SUFFIX, local_path
 from ..columns import KEYS, Column, read_column
-from ..index import ShardIndex
-from ..index_store import IndexStore
-from ..indexing import Entry, index_shards
+from ..tar.index import ShardIndex
+from ..tar.index_store import IndexStore
+from ..tar.indexing import Entry, index_shards
 from . import layout
 from .file import Listed, Manifest
 from .places import SUFFIX, is_manifest, relative

@@ -15,7 +15,7 @@ import numpy as np
 from ...core.errors import ShardError
 from ...core.naming import shown
 from ...core.shape import Array
-from ...media.measure import Measure
+from ...sizing.measure import Measure
 from ...storage.ranges import Ranges
 from ...storage.urls import local_path
 from ..columns import Column

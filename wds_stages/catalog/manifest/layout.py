@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...core.shape import Array
-from ...media.measure import Measure
+from ...sizing.measure import Measure
 from ..columns import DEFAULT_COLUMNS, KEYS, Column, JsonField, SizeColumn
-from ..problems import Problems
-from ..values import ArrowValues, pyarrow, whole_array
+from ..values import ArrowValues, Problems, pyarrow, whole_array
 
 SHARD = "shard"
 _AXES = ("height", "width", "length")

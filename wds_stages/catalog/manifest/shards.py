@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import Handler, ShardError
-from ...core.memory import release_freed
 from ...core.naming import shown
+from ...core.process import release_freed
 from ...core.shape import Array
-from ...media.measure import Measure
+from ...sizing.measure import Measure
 from ...storage.urls import local_path
 from ..columns import DEFAULT_COLUMNS, Column, SizeColumn, join_column, plainest
-from ..index_store import IndexStore
-from ..indexing import Entry, Indexed, index_shards
-from ..shard_list import ShardList
-from ..tallies import CountsHome
+from ..counts import CountsHome
+from ..tar.index_store import IndexStore
+from ..tar.indexing import Entry, Indexed, index_shards
+from ..tar.shard_list import ShardList
 from . import layout
 from .file import Manifest
 from .places import with_ending

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from ...media.kinds import REVISION
 from ..columns import Column
-from ..stored import block_draw
+from ..tar.source import block_draw
 from ..values import as_type, common_type, pyarrow
 from . import layout
 from .file import HEADER, VERSION, Listed

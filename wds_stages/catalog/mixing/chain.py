@@ -14,8 +14,8 @@ from ...core.shape import Array
 from ...plans.order import ranges
 from ...storage.files import digest
 from ..columns import Column
-from ..indexing import Entry
-from ..shard_list import ShardList
+from ..tar.indexing import Entry
+from ..tar.shard_list import ShardList
 
 
 class Chain(ShardList):

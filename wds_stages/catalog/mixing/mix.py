@@ -14,14 +14,14 @@ import numpy as np
 
 from ...core.seeds import generator
 from ...core.shape import Array
-from ...media.measure import Measure
 from ...plans.course import Tally
 from ...plans.population import BLOCK_SIZE, Population
+from ...sizing.measure import Measure
 from ...storage.files import digest
 from ..columns import Column
-from ..reader import Reader
+from ..counts import Tallies
 from ..source import Block, Cut, Leaf, Pipe, Request, Source
-from ..tallies import Tallies
+from ..tar.reader import Reader
 from .amounts import Amounts
 from .chain import Chain
 from .quotas import Draw

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ...catalog.source import Pipe, Source
-from ...core.errors import ShardError
-from ...core.problem import NOT_THE_SAMPLE, explain
+from ...core.errors import NOT_THE_SAMPLE, Problem, ShardError, explain
+from ...core.seeds import generator
 from ...core.shape import Array, Shape
 from ...plans.order import ranges
+from ...rules.grouping import StreamPlace
 from ...rules.rule import Rule
 from ..finish import NO_BATCH, Finisher, Frame, Item
 from .samples import piped
@@ -89,7 +90,6 @@ class PlannedBatches:
             else Item(sample, sample["__key__"], sample["__url__"], origin, cut)
             for sample, origin, cut in zip(samples, origins, pieces)
         ]
-        items = self._finisher.verified(items, frame, report=report)
         if self._own_pipes or self._before:
             items = [item and self._piped(number, item, report) for number, item in zip(numbers.tolist(), items)]
         return self._finisher.prepared(items, frame, report=report)
@@ -137,7 +137,10 @@ class PlannedBatches:
             self._source.complete(numbers, stored)
             if isinstance(stored[0], ShardError):
                 continue
-            own, cuts = self._frame_for(stored[0], frame)
+            try:
+                own, cuts = self._frame_for(stored[0], frame)
+            except Problem:
+                continue
             items = self._items(numbers, stored, self._origins([shuffle], [shard], [position]), cuts, own, report=False)
             batch = self._finisher.batch(items, 0, own._replace(notes=self._source.notes(numbers)))
             if batch is not NO_BATCH:
@@ -149,14 +152,16 @@ class PlannedBatches:
         )
 
     def _frame_for(self, sample: Any, frame: Frame) -> tuple[Frame, list[tuple[float, int]] | None]:
-        """For a batch of repeats of this sample, or of its first piece."""
-        if self._finisher.measure is None:
-            return frame, None
-        size, cuts = self._finisher.measure(sample), None
+        """For a batch of repeats of this sample, or of its first piece. A picture takes the failed batch's shape."""
+        if (axis := self._finisher.axis) is None or (axis.column.measures != "length" and frame.rows is None):
+            return frame._replace(notes=None), None
+        size, cuts = axis.column(sample), None
         if cutting := self._rule.cutting:
             size, cuts = size._replace(length=cutting.lengths(size.length)[0]), [(size.length, 0)]
-        shape, most = self._rule.room_for(size) or (frame.shape, frame.total)
-        if own := self._rule.own_shape(size):
-            rows = range(max(frame.rows or [0]) + 1)
-            return Frame(shape, len(rows), frame.labels, rows, [own]), cuts
-        return Frame(shape, min(frame.total, most), frame.labels), cuts
+        grouping = self._rule.grouping(StreamPlace(generator("stand-in"), 1, 0, 1, True))
+        grouping.add(None, size, 0)
+        alone = next(grouping.flush())  # the batch that it would make by itself
+        if frame.rows is None:
+            return Frame(alone.shape, min(frame.total, alone.capacity), frame.labels), cuts
+        rows = range(max(frame.rows) + 1)
+        return Frame(alone.shape, len(rows), frame.labels, rows, alone.shapes), cuts

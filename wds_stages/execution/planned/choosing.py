@@ -5,14 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from ...catalog.finder import Finder
-from ...catalog.groups import groups
-from ...catalog.join import MISSING, Joined
+from ...catalog.choose.finder import Finder
+from ...catalog.choose.groups import groups
+from ...catalog.choose.join import joined
+from ...catalog.choose.vocabulary import Vocabulary
+from ...catalog.choose.where import Filtered, Function, Row, Split, Sql, Test
 from ...catalog.source import Source
-from ...catalog.table.lookup import Table
-from ...catalog.vocabulary import Vocabulary
-from ...catalog.where import Filtered, Function, Row, Share, Sql, Test
-from ...core.checks import one_of
 from ...plans.population import BLOCK_SIZE
 
 Dataset = TypeVar("Dataset", bound="Choosing")
@@ -59,18 +57,14 @@ class Choosing:
 
             shards.join("captions.parquet").where("score > 5")
         """
-        one_of("missing", missing, MISSING)
-        if not isinstance(on, str):
-            raise TypeError(f"on must be the name of the table's column of keys, not {on!r}")
-        found = Table(table, on, self.source.leaves()[0].source.shards.options)
-        return self._over(self.source.wrapped(lambda inner: Joined(inner, found, missing)))
+        return self._over(joined(self.source, table, on=on, missing=missing))
 
     def split(self: Dataset, *fractions: float, seed: int = 0) -> tuple[Dataset, ...]:
         """Parts of about these fractions. A sample's part depends on its key and the seed alone.
 
         train, val = shards.split(0.99, 0.01)
         """
-        return tuple(self._passing(share) for share in Share.each_of(fractions, seed))
+        return tuple(self._passing(share) for share in Split.each_of(fractions, seed))
 
     def group_by(self: Dataset, field: str) -> dict[Any, Dataset]:
         """A dataset for each value of "cls", a JSON field or a joined column. Samples that lack it go under None.

@@ -16,30 +16,31 @@ from ...catalog.source import Source
 from ...core.checks import function, whole
 from ...core.errors import Handler
 from ...core.failures import Failures
+from ...core.process import worker_place
 from ...core.shape import Sizes
-from ...core.workers import worker_place
-from ...media.measure import Measure, SizeSpec
+from ...media.needs import Needs
 from ...plans.course import Stretch
 from ...plans.population import BLOCK_SIZE, Recipe, Shuffle
 from ...plans.position import Position
-from ...rules.fixed import FixedRule
 from ...rules.plan_epoch import checked_shuffle
-from ..callers import warn_of_second_split
+from ...sizing.axis import Axis
+from ...sizing.resolve import Size, Sizing
 from ..finish import HandlerStop
 from ..ranks import Ranks
 from ..run import CURRENT, Counts
-from ..stage import Stage, evaluation_steps
+from ..stages import Stage, batched, evaluation_steps
+from ..stock import warn_of_second_split
 from .agreement import check_agreement
 from .batches import PlannedBatches
-from .census import Census, Settings
+from .blocks import Settings, SourceBlocks
 from .choosing import Choosing
 from .epochs import Epochs
-from .pipes import for_stored_fields, keeps_count, maps_values, require_kept_count, step_name
-from .renames import as_stored
+from .look import planned_axis
+from .pipes import for_stored_fields, keeps_count, require_kept_count, step_name
 from .resumable import Resumable
 from .samples import PlannedSamples, SourceStop
 from .shares import Prepared, Shares
-from .turns import NOTHING, Maker, turns
+from .worker_steps import NOTHING, Maker, turns
 
 Dataset = TypeVar("Dataset", bound="PlannedDataset")
 
@@ -64,11 +65,11 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         source: Source = self.pipeline[0]
         return source
 
-    def sizes(self, size: SizeSpec = None) -> Sizes:
+    def sizes(self, size: Size = None) -> Sizes:
         """The sizes of the samples that pass `where`, for `AspectBuckets.fit`, `plan_report` and the like."""
         return self._sizes(size, whole=True)
 
-    def some_sizes(self, size: SizeSpec = None) -> Sizes:
+    def some_sizes(self, size: Size = None) -> Sizes:
         """The same for one block, which stands for a dataset too large to hold."""
         return self._sizes(size, whole=False)
 
@@ -93,7 +94,7 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
 
     def prepare_data(self) -> None:
         """Builds the indexes and the counts that are missing."""
-        self.shares.census().identity()
+        self.shares.blocks().identity()
 
     def __copy__(self: Dataset) -> Dataset:
         result = object.__new__(type(self))
@@ -104,11 +105,11 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         first = isinstance(step, Stage) and self.batching is None
         if first:
             require_kept_count(self.pipeline[1:], "between IndexedShards and the stage")
-            before = [*(pipe for leaf in self.source.leaves() for pipe in leaf.pipes), *self.pipeline[1:]]
-            step = step.after_maps() if any(map(maps_values, before)) else step
         super().append(for_stored_fields(step))
         if first:
             self._replan()
+            if step.rule.cutting and len(self.source.leaves()) > 1:
+                _ = self.shares.settings  # parts that no one limit can cut are refused now
 
     def with_epoch(self, *_: Any, **__: Any) -> Any:
         raise ValueError(
@@ -193,12 +194,13 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
             yield begun.pop() if exact else prepared.stretch, item
         yield from ((stretch, NOTHING) for stretch in begun)
 
-    def _sizes(self, size: SizeSpec, *, whole: bool) -> Sizes:
-        settings = self.shares.settings
-        settings = replace(settings, measure=(settings.measure if size is None else None) or Measure(size), answers={})
-        census = Census(settings, Recipe() if whole else settings.recipe())
-        found = (census.population(block, 0) for block in range(census.recipe.blocks))
-        population = next(filter(len, found), None) or Census(settings, Recipe()).population(0, 0)
+    def _sizes(self, size: Size, *, whole: bool) -> Sizes:
+        settings = replace(self.shares.settings, answers={})
+        if size is not None or settings.axis is None:
+            settings = replace(settings, axis=Axis(Sizing.of(size, None, "any", Needs(), Needs()).column))
+        blocks = SourceBlocks(settings, Recipe() if whole else settings.recipe())
+        found = (blocks.population(block, 0) for block in range(blocks.recipe.blocks))
+        population = next(filter(len, found), None) or SourceBlocks(settings, Recipe()).population(0, 0)
         return replace(population, sizes=population.true_sizes).member_sizes()
 
     def _epoch_now(self) -> int:
@@ -219,19 +221,22 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
     def _facts(self, stretch: Stretch) -> dict[str, Any]:
         """What all ranks have in common. One with older indexes does not know the shards' bytes."""
         position, leg = stretch.position, stretch.position.legs[-1]
-        data = self.shares.census(position.recipe).identity() | {"shard bytes": None}
+        data = self.shares.blocks(position.recipe).identity() | {"shard bytes": None}
         place = {"epoch": position.epoch, "step": stretch.done, "world_size": leg.world_size, "steps": stretch.length}
         return data | self.source.epoch_facts() | leg.settings | place | {"plan": leg.plan or 0}
 
     def _turns(
         self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int = 0
     ) -> Iterator[tuple[Stretch, Any]]:
-        settings, stage, (rank, world_size) = self.shares.settings, self.batching, self.ranks.get()
+        settings = self.shares.blocks(prepared.stretch.position.recipe).settings
+        stage, (rank, world_size) = self.batching, self.ranks.get()
         failures = Failures(settings.handler)
         make: Maker = PlannedSamples(self.source, failures, counts)
         if stage is not None:
             before = self.pipeline[1 : self.pipeline.index(stage)]
-            make = PlannedBatches(self.source, before, stage.rule, stage.finisher(counts, settings.handler))
+            make = PlannedBatches(
+                self.source, before, stage.rule, stage.finisher(settings.axis, counts, settings.handler)
+            )
         prepare = functools.partial(self.prepare, epoch_steps=epoch_steps)
         planned = counts if rank == worker_place()[0] == 0 else Counts()
         try:
@@ -261,12 +266,11 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         return result
 
     def _replan(self) -> None:
-        stage = self.batching
-        rule, measure = (FixedRule.of(1), None) if stage is None else (stage.rule, stage.measure)
-        measure = measure and as_stored(measure, self.pipeline[1 : self.pipeline.index(stage)])
-        handler = self.handler if stage is None or stage.own_handler is None else stage.own_handler
-        size = self.block_size or BLOCK_SIZE
-        self.shares = Shares(Settings(self.source, rule, measure, handler, self.seed, self.shuffled, size))
+        stage = self.batching or batched(1)
+        before = self.pipeline[1 : self.pipeline.index(stage)] if self.batching else []
+        handler, size = self.handler if stage.own_handler is None else stage.own_handler, self.block_size or BLOCK_SIZE
+        settings = Settings(self.source, stage.rule, None, handler, self.seed, self.shuffled, size)
+        self.shares = Shares(settings, functools.partial(planned_axis, self.source, stage, before))
         self._checked = False
 
 

@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from ...catalog.indexing import Entry
-from ...catalog.open_shard import load_index
-from ...catalog.shard_list import ShardList
+from ...catalog.tar.indexing import Entry
+from ...catalog.tar.reader import load_index
+from ...catalog.tar.shard_list import ShardList
 from ...core.errors import OutageError, ShardError
 from ...core.shape import Array
 from ...plans.share import Share

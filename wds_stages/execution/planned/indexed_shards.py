@@ -9,11 +9,11 @@ from typing import Any
 
 import webdataset as wds
 
-from ...catalog.index_store import IndexStore
-from ...catalog.listed import ListedShards
 from ...catalog.manifest.places import lone_manifest
 from ...catalog.manifest.shards import ManifestShards
-from ...catalog.stored import Stored
+from ...catalog.tar.index_store import IndexStore
+from ...catalog.tar.listed import ListedShards
+from ...catalog.tar.source import AllSamples
 from ...core.errors import Handler
 from ...plans.population import Shuffle
 from ...storage.urls import Urls, expand
@@ -63,7 +63,7 @@ class IndexedShards(PlannedDataset):
         store = IndexStore.at(index_dir, storage_options)
         manifest = lone_manifest(urls := expand(urls, store.options))
         ranks = Ranks(rank, world_size)
-        source = Stored(
+        source = AllSamples(
             ManifestShards(manifest, store, handler)
             if manifest
             else ListedShards(urls, store, handler, partial(_is_first, ranks))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
 from .agreement import differences
-from .turns import NOTHING
+from .worker_steps import NOTHING
 
 
 class Resumable:

@@ -13,7 +13,7 @@ from ...catalog.source import Pipe, Source
 from ...core.failures import Failures
 from ..run import Counts
 from .share_reader import ShareReader
-from .turns import NOTHING
+from .worker_steps import NOTHING
 
 _SAMPLES_AT_ONCE, _BYTES_AT_ONCE = 256, 16 << 20
 

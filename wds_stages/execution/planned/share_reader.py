@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ...catalog.reader import Reader
+from ...catalog.tar.reader import Reader
+from ...core.process import worker_place
 from ...core.shape import Array
-from ...core.workers import worker_place
 from ...plans.share import Share
 from .spool import Spool
 

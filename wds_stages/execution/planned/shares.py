@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import shutil
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...core.memory import release_freed
+from ...core.process import release_freed
 from ...plans.course import Course, Stretch, refusal
 from ...plans.population import Recipe
 from ...plans.position import Position
 from ...plans.share import Share
+from ...sizing.axis import Axis
 from ...storage import arrayfile
 from ...storage.files import digest, locked
 from ...storage.scratch import Scratch
-from .census import Census, Settings
+from .blocks import Settings, SourceBlocks
 
 # Shares kept for each rank: the current one, and the one that workers may still be finishing. In an epoch of
 # several there are also the next, and the first, which the main process goes back to.
@@ -32,25 +35,31 @@ class Prepared(NamedTuple):
 
 
 class Shares:
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.scratch = settings, Scratch()
-        self._censuses: dict[Recipe, Census] = {}
+    def __init__(self, settings: Settings, resolve: Callable[[], Axis | None]) -> None:
+        """`settings` lack their axis, which `resolve` gives at first use, since that may read samples."""
+        self._unresolved, self._resolve, self.rule, self.scratch = settings, resolve, settings.rule, Scratch()
+        self._blocks: dict[Recipe, SourceBlocks] = {}
+
+    @cached_property
+    def settings(self) -> Settings:
+        return replace(self._unresolved, axis=self._resolve())
 
     @cached_property
     def recipe(self) -> Recipe:
         return self.settings.recipe()
 
-    def census(self, recipe: Recipe | None = None) -> Census:
+    def blocks(self, recipe: Recipe | None = None) -> SourceBlocks:
         """Under a state's recipe, or today's."""
         today, recipe = self.recipe, recipe or self.recipe
-        if recipe not in self._censuses:
+        if recipe not in self._blocks:
             if recipe != today and recipe.blocks > self.settings.source.extent(self.settings.request()):
                 raise refusal(f"it has {recipe.blocks} blocks, which is more than there are samples")
-            self._censuses[recipe] = Census(self.settings, recipe)
-        return self._censuses[recipe]
+            self._blocks[recipe] = SourceBlocks(self.settings, recipe)
+        return self._blocks[recipe]
 
     def course(self, position: Position, world_size: int, epoch_steps: int | None) -> Course:
-        return self.settings.rule.course(self.census(position.recipe), world_size, epoch_steps)
+        blocks = self.blocks(position.recipe)
+        return blocks.settings.rule.course(blocks, world_size, epoch_steps)
 
     def prepare(self, position: Position, rank: int, world_size: int, epoch_steps: int | None) -> Prepared:
         """Whichever process asks first makes the plan; the others wait, and map its file."""

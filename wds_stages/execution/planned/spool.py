@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from ...catalog.reader import Reader
+from ...catalog.tar.reader import Reader
 from ...core.errors import OutageError, ShardError
+from ...core.file_slice import read_at
 from ...core.shape import Array
-from ...core.span import read_at
 from ...plans.share import Share
 from ...storage.files import locked, naming, written_whole
+from ...storage.parallel import Background
 from ...storage.remote import CONNECTIONS, RemoteFile
-from ...storage.threads import Background
 from .fetches import Range, Waves
 
 _WAVES_AHEAD = 2

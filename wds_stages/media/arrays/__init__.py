@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.problem import Problem
+from ...core.errors import Problem
 from ...core.shape import Array, Shape
 from .npy import is_npy as is_npy
 from .npy import npy_shape, npy_view

@@ -7,10 +7,10 @@ import struct
 import zipfile
 from typing import NamedTuple
 
+from ...core.errors import Problem
+from ...core.file_slice import Encoded, as_file
 from ...core.limits import limit, past
-from ...core.problem import Problem
-from ...core.span import Encoded, as_file
-from .stored import part
+from .lazy import part
 
 # The last record of a zip: its magic, and the count, size and offset of the directory's entries.
 _END = struct.Struct("<4s6xHII2x")

@@ -1,32 +1,34 @@
 """The files that hold arrays, numbers or text, by their ending.
 
-A file's outline is what webdataset's `.decode()` makes of it, with a `Stored` for each array. So a stored
+A file's outline is what webdataset's `.decode()` makes of it, with a `LazyArray` for each array. So a stored
 field and a decoded one are measured by the same code, and only headers are read.
 """
 
 from __future__ import annotations
 
+import gzip
+import zlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import numpy as np
 from webdataset import autodecode, tenbin
 
-from ...core.problem import NOT_THE_SAMPLE, Problem, unreadable
-from ...core.span import Encoded, Span
+from ...core.errors import NOT_THE_SAMPLE, Problem, unreadable
+from ...core.file_slice import Encoded, FileSlice, as_file
+from ...core.limits import limit, past
 from ..kind import extension
 from .archive import Archive
-from .gz import unpacked
+from .lazy import LazyArray, shared_tensor
 from .npy import is_npy, npy_outline, npz_outline
 from .pth import pth_outline
 from .safetensors import safetensors_outline
-from .stored import Stored, shared_tensor
 
 
-def _ten(data: Encoded) -> list[Stored]:
+def _ten(data: Encoded) -> list[LazyArray]:
     arrays = tenbin.decode_buffer(memoryview(data[:]))
-    return [Stored(array.shape, partial(shared_tensor, np.asarray(array))) for array in arrays]
+    return [LazyArray(array.shape, partial(shared_tensor, np.asarray(array))) for array in arrays]
 
 
 def _pickle(data: Encoded) -> NoReturn:
@@ -58,23 +60,24 @@ _ONE_ARRAY = {
     "cbor": bytes(range(0x81, 0xA0)),
     "gz": b"\x1f",
 }
+_HEAD_BYTES = 1 << 14  # more than the header of any .npy file
 PICKLE_ENDINGS = frozenset(ending for ending, read in OUTLINES.items() if read is _pickle)
 
 
 def worth_opening(name: Any, value: Any) -> bool:
     starts = _ONE_ARRAY.get(extension(name))
-    return starts is not None and (not isinstance(value, (bytes, Span)) or value[:1] in starts)
+    return starts is not None and (not isinstance(value, (bytes, FileSlice)) or value[:1] in starts)
 
 
 def outline(name: Any, value: Any) -> Any:
     """A field's outline. Any other value, such as an encoded picture or what is decoded already, stays as it is."""
-    if not isinstance(value, (bytes, Span)):
+    if not isinstance(value, (bytes, FileSlice)):
         return value
     if is_npy(value):
         return npy_outline(value)
     ending = extension(name)
     if ending == "gz":  # `.decode()` unpacks it, and leaves the name
-        return outline(name[:-3], unpacked(value) if value[:2] == b"\x1f\x8b" else value)
+        return _gz_outline(name[:-3], value) if value[:2] == b"\x1f\x8b" else outline(name[:-3], value)
     if ending not in OUTLINES:
         return value
     try:
@@ -92,7 +95,7 @@ def load_arrays(name: Any, value: Any) -> Any:
 
     The tensors lie in the memory of the encoded bytes: copy them, as a collate does, before changing them.
     """
-    return _loaded(outline(name, value)) if isinstance(value, (bytes, Span)) else value
+    return _loaded(outline(name, value)) if isinstance(value, (bytes, FileSlice)) else value
 
 
 def check_arrays(name: Any, data: bytes) -> None:
@@ -108,8 +111,41 @@ def check_arrays(name: Any, data: bytes) -> None:
 
 
 def _loaded(value: Any) -> Any:
-    if isinstance(value, Stored):
+    if isinstance(value, LazyArray):
         return value.load()
     if isinstance(value, dict):
         return {name: _loaded(each) for name, each in value.items()}
     return type(value)(map(_loaded, value)) if type(value) in (list, tuple) else value
+
+
+def unpacked(data: Encoded, most: int | None = None) -> bytes:
+    """A `.gz` field's content, within the limit on a member's size; or only its first `most` bytes."""
+    room, parts = most or limit("member_bytes") + 1, []
+    try:
+        with gzip.GzipFile(fileobj=as_file(data)) as file:
+            while room and (part := file.read(min(room, 1 << 20))):
+                parts.append(part)
+                room -= len(part)
+    except EOFError:
+        raise Problem("has a .gz field that is cut short; write it again or remove it") from None
+    except (gzip.BadGzipFile, zlib.error):
+        raise unreadable(".gz file", data[:16]) from None
+    if not (room or most):
+        raise Problem(f"has a .gz field whose unpacked size in bytes is {past('member_bytes')}")
+    return b"".join(parts)
+
+
+def _gz_outline(name: str, data: Encoded) -> Any:
+    """The formats whose header comes first are unpacked no further until their values are loaded."""
+    whole = cache(lambda: outline(name, unpacked(data)))
+    head = unpacked(data, _HEAD_BYTES)
+    if is_npy(head):
+        return LazyArray(npy_outline(head).shape, lambda: whole().load())
+    if extension(name) == "safetensors" and (size := 8 + int.from_bytes(head[:8], "little")) < limit("header_bytes"):
+        arrays = outline(name, unpacked(data, size)).items()
+        return {key: LazyArray(each.shape, partial(_load, whole, key), is_tensor=True) for key, each in arrays}
+    return whole()
+
+
+def _load(arrays: Callable[[], Any], key: str) -> Any:
+    return arrays()[key].load()

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.axes import size_along
-from ...core.problem import Problem
-from ...core.shape import Shape
-from ...core.span import Span
+from ...core.errors import Problem
+from ...core.file_slice import FileSlice
+from ...core.shape import Shape, size_along
 from ..kind import Kind, Wanted, no_size, starts
 from . import picture_size, shape_of
+from .lazy import LazyArray
 from .npy import is_npy, npy_tensor
-from .stored import Stored
 
-_ARRAYS = (Stored, np.ndarray, torch.Tensor)
+_ARRAYS = (LazyArray, np.ndarray, torch.Tensor)
 _DEEPEST_SEARCHED = 3
 
 
@@ -38,7 +37,7 @@ class Arrays(Kind):
             return size
         if wanted.measures != "picture" and wanted.axes is None and isinstance(value, _ARRAYS) and value.ndim:
             return Shape(1, 1, length_along(value.shape, wanted.axis))
-        if isinstance(value, (bytes, Span)) and self.magic.match(value[:16]) and shape_of(value) is None:
+        if isinstance(value, (bytes, FileSlice)) and self.magic.match(value[:16]) and shape_of(value) is None:
             value = json.loads(value[:])
         if wanted.axes is not None:
             return by_axes(dict(arrays_in(name, value)) or {name: value}, wanted.axes)

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...core.problem import Problem, unreadable
+from ...core.errors import Problem, unreadable
+from ...core.file_slice import Encoded, FileSlice
 from ...core.shape import Array
-from ...core.span import Encoded, Span
 from .archive import Archive
-from .stored import Stored, shared_tensor
+from .lazy import LazyArray, shared_tensor
 
 MAGIC = b"\x93NUMPY"
 # NumPy refuses a longer header too.
@@ -38,24 +38,24 @@ class _Header(NamedTuple):
 
 
 def is_npy(value: Any) -> bool:
-    return isinstance(value, (bytes, Span)) and value[:6] == MAGIC
+    return isinstance(value, (bytes, FileSlice)) and value[:6] == MAGIC
 
 
 def npy_shape(data: Encoded) -> tuple[int, ...]:
     return _header(data).shape
 
 
-def npy_outline(data: Encoded) -> Stored:
-    return Stored(npy_shape(data), lambda: npy_tensor(data[:]))
+def npy_outline(data: Encoded) -> LazyArray:
+    return LazyArray(npy_shape(data), lambda: npy_tensor(data[:]))
 
 
-def npz_outline(data: Encoded) -> dict[str, Stored]:
+def npz_outline(data: Encoded) -> dict[str, LazyArray]:
     archive = Archive(data)
 
-    def stored(name: str) -> Stored:
+    def stored(name: str) -> LazyArray:
         head = archive.head(name, 512)  # enough for all but records with many fields
         shape = npy_shape(head if b"\n" in head[10:] else archive.head(name, _MOST_HEADER_BYTES))
-        return Stored(shape, lambda: npy_tensor(archive.content(name)))
+        return LazyArray(shape, lambda: npy_tensor(archive.content(name)))
 
     return {name.removesuffix(".npy"): stored(name) for name in archive.members if name.endswith(".npy")}
 

@@ -13,10 +13,10 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import torch
 
-from ...core.problem import Problem, unreadable
-from ...core.span import Encoded, as_file
+from ...core.errors import Problem, unreadable
+from ...core.file_slice import Encoded, as_file
 from .archive import Archive
-from .stored import Stored, flat_tensor
+from .lazy import LazyArray, flat_tensor
 
 _STORAGES = {
     "DoubleStorage": torch.float64,
@@ -46,14 +46,14 @@ def refuse_objects() -> NoReturn:
     )
 
 
-class Unknown(Stored):
+class Unknown(LazyArray):
     """Stands for any other object. Of a pickled NumPy array it keeps the shape."""
 
     __slots__ = ()
 
     def __new__(cls, *_: Any) -> Unknown:
         self = super().__new__(cls)
-        Stored.__init__(self, (), refuse_objects)
+        LazyArray.__init__(self, (), refuse_objects)
         return self
 
     def __init__(self, *_: Any) -> None:
@@ -61,7 +61,7 @@ class Unknown(Stored):
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, tuple) and len(state) == 5 and isinstance(state[1], tuple):
-            Stored.__init__(self, tuple(map(int, state[1])), refuse_objects)
+            LazyArray.__init__(self, tuple(map(int, state[1])), refuse_objects)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         pass
@@ -76,7 +76,7 @@ class _Storage(NamedTuple):
     dtype: torch.dtype
 
 
-def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> Stored:
+def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any) -> LazyArray:
     dtype = next((value for value in rest if isinstance(value, torch.dtype)), storage.dtype)
 
     def load() -> torch.Tensor:
@@ -84,7 +84,7 @@ def _tensor(storage: _Storage, offset: int, shape: Any, strides: Any, *rest: Any
             refuse_objects()
         return flat_tensor(storage.archive.content(storage.member), dtype).as_strided(shape, strides, offset)
 
-    return Stored(tuple(map(int, shape)), load, is_tensor=True)
+    return LazyArray(tuple(map(int, shape)), load, is_tensor=True)
 
 
 class _Reader(pickle.Unpickler):

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 from webdataset import autodecode, writer
 
-from ...core.problem import Problem
+from ...core.errors import Problem
 from ..kind import extension
-from .formats import load_arrays
-from .gz import unpacked
+from .formats import load_arrays, unpacked
 from .npy import is_npy, npy_view
 from .safetensors import safetensors_bytes
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from ...core.span import Encoded
-from .stored import Stored, flat_tensor, part
+from ...core.extras import need
+from ...core.file_slice import Encoded
+from .lazy import LazyArray, flat_tensor, part
 
 _TYPES = {
     "F64": torch.float64,
@@ -34,17 +35,11 @@ _TYPES = {
 
 
 def safetensors_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
-    names, header, values = {dtype: name for name, dtype in _TYPES.items()}, {}, bytearray()
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):  # so that each is aligned
-        start = len(values)
-        values += tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-        header[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, len(values)]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text + values
+    data: bytes = need("safetensors.torch", "latents").save({name: each.contiguous() for name, each in tensors.items()})
+    return data
 
 
-def safetensors_outline(data: Encoded) -> dict[str, Stored]:
+def safetensors_outline(data: Encoded) -> dict[str, LazyArray]:
     """The length of a JSON header, the header, and the values."""
     (size,) = struct.unpack("<Q", data[:8])
 
@@ -56,6 +51,6 @@ def safetensors_outline(data: Encoded) -> dict[str, Stored]:
     entries = json.loads(bytes(part(data, 8, size)))
     entries.pop("__metadata__", None)
     return {
-        name: Stored(tuple(map(int, entry["shape"])), partial(load, entry), is_tensor=True)
+        name: LazyArray(tuple(map(int, entry["shape"])), partial(load, entry), is_tensor=True)
         for name, entry in entries.items()
     }

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ...core.errors import Problem
 from ...core.extras import need
-from ...core.problem import Problem
+from ...core.file_slice import FileSlice
 from ...core.shape import Array
-from ...core.span import Span
 from ..arrays import as_array, is_npy
 from .recording import Recording
 from .sndfile import Sndfile
@@ -33,7 +33,7 @@ class _Decoded(Recording):
 
 def open_recording(value: Any) -> Recording:
     """Of encoded sound, or of the (channels × samples, rate) pair that webdataset decodes to."""
-    if isinstance(value, (bytes, Span)) and not is_npy(value):
+    if isinstance(value, (bytes, FileSlice)) and not is_npy(value):
         return Wav.parse(value) or Sndfile.parse(value) or Track(value)
     if isinstance(value, (tuple, list)) and len(value) == 2 and hasattr(value[0], "ndim"):
         return _Decoded(*value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import MappingProxyType
 from typing import Any
 
-from ...core.problem import Problem
+from ...core.errors import Problem
 from ...core.shape import Array, Shape
 from ..arrays import shape_of
 from ..kind import Kind, Wanted, starts
@@ -35,6 +35,9 @@ class Audio(Kind):
             raise Problem(f"has audio in {name!r}, which has no height and width; use other buckets, or correct size=")
         shape = shape_of(value)
         return Shape(length=shape[0] if shape else audio_duration(value))
+
+    def seconds(self, value: Any) -> float | None:
+        return None if shape_of(value) else audio_duration(value)
 
     def metadata(self, size: Shape) -> dict[str, float]:
         return {"duration": size.length}

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...core.errors import Problem
 from ...core.limits import limit, past
-from ...core.problem import Problem
 from ...core.shape import Array
 
 # Durations in metadata are rounded, and decoders differ by a frame. A difference this small is trimmed or padded.

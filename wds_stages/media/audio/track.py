@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ...core.errors import Problem, unreadable
 from ...core.extras import need
-from ...core.problem import Problem, unreadable
+from ...core.file_slice import Encoded
 from ...core.shape import Array
-from ...core.span import Encoded
 from ..container import open_stream, packets_of
 from .recording import RUN_SECONDS, WARM_UP_SECONDS, Recording, check_decoded, cut_short, runs
 

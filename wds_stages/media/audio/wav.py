@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...core.extras import need
+from ...core.file_slice import Encoded
 from ...core.shape import Array
-from ...core.span import Encoded
 from .recording import Recording
 
 _INTEGER, _FLOAT, _A_LAW, _MU_LAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE

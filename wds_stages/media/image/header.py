@@ -7,16 +7,17 @@ find its EXIF. Pillow reads the other formats' headers.
 from __future__ import annotations
 
 import contextlib
+import re
 import struct
-from collections.abc import Iterator
-from typing import NamedTuple
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from PIL import Image
 
-from ...core.problem import NOT_THE_SAMPLE, unreadable
-from ...core.span import Encoded, as_file
-from . import png
-from .orientation import exif_orientation, orientation_in
+from ...core.errors import NOT_THE_SAMPLE, unreadable
+from ...core.file_slice import Encoded, as_file
+from ...core.limits import limit
 
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _NO_SEGMENT = frozenset({0x00, 0x01, *range(0xD0, 0xD9), 0xFF})
@@ -44,7 +45,7 @@ def read_header(data: Encoded) -> ImageHeader:
     try:
         if head[:3] == b"\xff\xd8\xff":
             header = _jpeg(data)
-        elif head[:8] == png.MAGIC and head[12:16] == b"IHDR":
+        elif head[:8] == PNG_MAGIC and head[12:16] == b"IHDR":
             header = _png(data)
         elif head[:4] == b"RIFF" and head[8:12] == b"WEBP":
             header = _webp(data)
@@ -65,8 +66,8 @@ def header_of(image: Image.Image) -> ImageHeader:
 def open_image(data: Encoded) -> Image.Image:
     """`Image.open`, less its own pixel limit (ours applies) and the formats that run another program."""
     head = data[:16]
-    if head[:8] == png.MAGIC and isinstance(data, bytes):
-        data = png.without_notes(data)
+    if head[:8] == PNG_MAGIC and isinstance(data, bytes):
+        data = without_notes(data)
     for name in _formats(head):
         try:
             return Image.OPEN[name][0](as_file(data), "")
@@ -91,7 +92,7 @@ def _formats(head: bytes) -> Iterator[str]:
 
 def _jpeg(data: Encoded) -> ImageHeader | None:
     at, orientation, frame = 2, None, None
-    head = data if isinstance(data, bytes) else data[:_JPEG_HEAD]  # slicing a Span takes longer than all the rest
+    head = data if isinstance(data, bytes) else data[:_JPEG_HEAD]  # slicing a FileSlice takes longer than all the rest
     while True:
         fill, marker, high, low = head[at : at + 4] if at + 4 <= len(head) else struct.unpack("4B", data[at : at + 4])
         if fill != 0xFF or marker in _NO_SEGMENT:
@@ -114,12 +115,12 @@ def _jpeg(data: Encoded) -> ImageHeader | None:
 
 def _png(data: Encoded) -> ImageHeader:
     width, height, bits, colour = struct.unpack(">IIBB", data[16:26])
-    plain, metadata = bits == 8 and colour in png.MODES, {}
-    for kind, start, stop in png.chunks(data):
+    plain, metadata = bits == 8 and colour in PNG_MODES, {}
+    for kind, start, stop in chunks(data):
         if kind == b"eXIf":
             metadata["exif"] = data[start:stop]
-        elif kind in png.TEXTS:
-            metadata = png.orientation_text(data, kind, start, stop) | metadata
+        elif kind in PNG_TEXTS:
+            metadata = orientation_text(data, kind, start, stop) | metadata
         elif kind in (b"tRNS", b"acTL"):  # a transparent colour, or an animation
             plain = False
     return ImageHeader(height, width, orientation_in(metadata), "png" if plain else "")
@@ -143,3 +144,92 @@ def _webp(data: Encoded) -> ImageHeader | None:
             return ImageHeader(height, width, exif_orientation(data[at + 8 : at + 8 + size]) or 1, plain)
         at += 8 + size + size % 2
     return ImageHeader(height, width, 1, plain)
+
+
+_TAG = 0x0112
+_XMP = re.compile(rb"""tiff:Orientation\s*(?:=\s*["']|>)\s*([1-8])""")
+# The text chunks of a PNG that may hold it, in order of preference. ImageMagick and exiftool write the raw ones.
+PNG_KEYWORDS = ("exif", "Raw profile type exif", "Raw profile type APP1", "XML:com.adobe.xmp")
+
+
+def exif_orientation(exif: bytes) -> int | None:
+    exif = exif.removeprefix(b"Exif\0\0")
+    order = "<" if exif[:2] == b"II" else ">"
+    with contextlib.suppress(struct.error):
+        (table,) = struct.unpack_from(order + "I", exif, 4)
+        (count,) = struct.unpack_from(order + "H", exif, table)
+        for entry in range(table + 2, table + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(order + "HH", exif, entry)
+            if tag == _TAG:
+                (value,) = struct.unpack_from(order + {1: "B", 4: "I", 9: "I"}.get(kind, "H"), exif, entry + 8)
+                return int(value) if 1 <= value <= 8 else 1
+    return None
+
+
+def orientation_in(metadata: Mapping[Any, Any]) -> int:
+    """From a PNG's texts by keyword, or a PIL image's `info`, which has the same keys."""
+    for keyword in PNG_KEYWORDS:
+        text = metadata.get(keyword)
+        if isinstance(text, (bytes, str)):
+            text = text.encode("latin-1", "replace") if isinstance(text, str) else text
+            if found := _stated(keyword, text):
+                return found
+    return 1
+
+
+def _stated(keyword: str, text: bytes) -> int | None:
+    if keyword.startswith("XML"):
+        return int(found[1]) if (found := _XMP.search(text)) else None
+    if keyword.startswith("Raw"):  # an empty line, a name, a length, and then the bytes in hexadecimal
+        try:
+            text = bytes.fromhex(text.split(b"\n", 3)[-1].decode())
+        except ValueError:
+            return None
+    return exif_orientation(text)
+
+
+PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
+# The colour types that the fast decoder takes, by its names for them.
+PNG_MODES = {2: "rgb", 6: "rgba"}
+PNG_TEXTS = frozenset({b"tEXt", b"zTXt", b"iTXt"})
+_LONGEST_KEYWORD = 79
+
+
+def chunks(data: Encoded) -> Iterator[tuple[bytes, int, int]]:
+    """Each chunk's type, and where its body starts and stops. A length and the type precede it; a checksum follows."""
+    at, end = len(PNG_MAGIC), len(data)
+    while at + 8 <= end:
+        size, kind = struct.unpack(">I4s", data[at : at + 8])
+        yield kind, at + 8, at + 8 + size
+        if kind == b"IEND":
+            return
+        at += size + 12
+
+
+def orientation_text(data: Encoded, kind: bytes, start: int, stop: int) -> dict[str, bytes]:
+    """A text chunk by its keyword, if that is one that may give the orientation. No other text is read."""
+    keyword = data[start : min(stop, start + _LONGEST_KEYWORD + 1)].partition(b"\0")[0].decode("latin-1")
+    if keyword not in PNG_KEYWORDS:
+        return {}
+    text, packed = data[start + len(keyword) + 1 : stop], kind == b"zTXt"
+    if kind == b"iTXt":  # a flag, a method, a language and a translated keyword come first
+        text, packed = text[2:].split(b"\0", 2)[-1], text[:1] == b"\1"
+    elif packed:
+        text = text[1:]
+    try:
+        return {keyword: zlib.decompressobj().decompress(text, limit("header_bytes")) if packed else text}
+    except zlib.error:
+        return {}
+
+
+def without_notes(data: bytes) -> bytes:
+    """The file less its texts and colour profile, which Pillow refuses above 1 MB and does not apply.
+
+    Image generators store a whole workflow as text.
+    """
+    kept, at = [], 0
+    for kind, start, stop in chunks(data):
+        if kind in PNG_TEXTS or kind == b"iCCP":
+            kept.append(data[at : start - 8])
+            at = stop + 4
+    return b"".join([*kept, data[at:]]) if kept else data

@@ -7,9 +7,9 @@ from typing import Any
 
 from PIL import Image
 
-from ...core.problem import Problem
+from ...core.errors import Problem
+from ...core.file_slice import FileSlice
 from ...core.shape import Shape
-from ...core.span import Span
 from ..arrays import picture_size, shape_of
 from ..kind import Kind, Wanted, no_size, starts
 from ..video.stills import Animation
@@ -50,7 +50,7 @@ class Images(Kind):
             raise Problem(f"has image in {name!r}, which has no length; use other buckets, or correct size=")
         if shape_of(value) is not None:
             return picture_size(value)
-        if not isinstance(value, (bytes, Span, Image.Image)):
+        if not isinstance(value, (bytes, FileSlice, Image.Image)):
             raise no_size(name)
         header = header_of(value) if isinstance(value, Image.Image) else read_header(value)
         animation = None if header.plain else Animation.of(value)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.checks import one_of, positive
-from ...core.problem import Problem
+from ...core.errors import Problem
 from ...core.shape import Shape
 
 CROPS = ("center", "random", "random_resized", "pad", "none")

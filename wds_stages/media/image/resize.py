@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +14,8 @@ import torch
 from PIL import Image
 
 from ...core.shape import Array
-from ..arrays.stored import shared_tensor
+from ..arrays.lazy import shared_tensor
 from .placement import Placement, Window
-from .planes import copy_planes
 
 # For each EXIF orientation, what turns stored pixels into shown ones: swap the axes, then flip rows, columns.
 _TURNS = {
@@ -83,8 +83,8 @@ def render(pixels: Pixels, place: Placement, method: str = "bicubic", fill: floa
 
 
 def _with_torch(pixels: Pixels, rows: Window, columns: Window, method: str) -> torch.Tensor:
-    down = _Cut.of(rows, pixels.array.shape[0], pixels.extent[0])
-    across = _Cut.of(columns, pixels.array.shape[1], pixels.extent[1])
+    down = _Crop.of(rows, pixels.array.shape[0], pixels.extent[0])
+    across = _Crop.of(columns, pixels.array.shape[1], pixels.extent[1])
     array = np.ascontiguousarray(pixels.array[down.source, across.source])
     if (down.scale, across.scale) != (1, 1):
         array = _scaled(array, method, (down.output, across.output), down.scale, across.scale)
@@ -131,7 +131,7 @@ def _aligned(latest: int, scale: float) -> int:
     return next(start for start in itertools.chain([nearby], range(latest, -1, -1)) if shift(start) <= _MOST_SHIFT)
 
 
-class _Cut(NamedTuple):
+class _Crop(NamedTuple):
     """Along one axis: the source pixels to scale, how many come out, and which of those to keep."""
 
     source: slice
@@ -141,7 +141,7 @@ class _Cut(NamedTuple):
 
     @classmethod
     @functools.lru_cache(maxsize=1024)  # all the frames of a clip are cut alike
-    def of(cls, window: Window, pixels: int, extent: float) -> _Cut:
+    def of(cls, window: Window, pixels: int, extent: float) -> _Crop:
         scale = window.scaled / extent
         reach = 2 * max(1, 1 / scale)
         first, stop = 0, pixels
@@ -156,3 +156,26 @@ class _Cut(NamedTuple):
         elif output == stop - first:
             output += 1  # the kernel skips an axis whose size stays the same, whatever the scale
         return cls(slice(first, stop), scale, output, slice(skipped, skipped + window.size))
+
+
+def _is_rgbx(picture: Array) -> bool:
+    """Whether this is a view, as 3 × height × width, of rows of pixels that are four bytes each."""
+    return (
+        picture.ndim == 3
+        and picture.dtype == np.uint8
+        and picture.strides[::2] == (1, 4)
+        and len(picture) == 3
+        and picture.strides[1] >= 4
+    )
+
+
+def copy_planes(out: Array, picture: Array) -> None:
+    """`out[:] = picture`, in half the time for RGBX pixels."""
+    if not _is_rgbx(picture) or picture.shape[1] < 2:
+        out[...] = picture
+        return
+    # NumPy picks out every fourth byte one at a time, but narrows words to their first byte with vector
+    # instructions. The words that begin at the last pixel could reach past the end, so the last row goes slowly.
+    words = picture[:, :-1].__array_interface__ | {"typestr": "<u4", "descr": [("", "<u4")], "strides": picture.strides}
+    np.copyto(out[:, :-1], np.asarray(SimpleNamespace(__array_interface__=words)), casting="unsafe")
+    out[:, -1] = picture[:, -1]

@@ -6,9 +6,9 @@ import bisect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...core.problem import Problem
+from ...core.errors import Problem
+from ...core.file_slice import Encoded
 from ...core.shape import Array
-from ...core.span import Encoded
 from ..image.decode import check_pixels
 from ..image.placement import Placement
 from .colour import Renderer

@@ -42,10 +42,10 @@ class Frames:
 
     def shape(self, fps: float | None) -> Shape:
         """Its size, with as many frames as the rate `fps` takes from the whole."""
-        return Shape(*self.size(), self.count if fps is None else Pace.of(self, fps, 1).most)
+        return Shape(*self.size(), self.count if fps is None else FrameRate.of(self, fps, 1).most)
 
 
-class Pace(NamedTuple):
+class FrameRate(NamedTuple):
     """Frames are taken `step` apart. Frame n comes at `times[n]`, and is the one to take up to `edges[n]`."""
 
     times: Array
@@ -53,7 +53,7 @@ class Pace(NamedTuple):
     step: float
 
     @classmethod
-    def of(cls, frames: Frames, fps: float | None, stride: int) -> Pace:
+    def of(cls, frames: Frames, fps: float | None, stride: int) -> FrameRate:
         if fps is None:
             return cls(numbers := np.arange(frames.count), numbers + 0.5, stride)
         seconds = frames.seconds()

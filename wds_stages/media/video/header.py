@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from ...core.span import Encoded
+from ...core.file_slice import Encoded
 
 # The EXIF orientation for the signs of a display matrix's a, b, c and d. A stored (x, y) goes to (ax + cy, bx + dy).
 _ORIENTATIONS = {

@@ -3,20 +3,48 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
 
 from PIL import Image
 
-from ...core.problem import Problem
+from ...core.errors import Problem
+from ...core.file_slice import FileSlice
 from ...core.shape import Shape
-from ...core.span import Span
-from ..arrays import picture_size, shape_of
+from ..arrays import as_frames, is_npy, picture_size, shape_of
 from ..audio.kind import Audio
+from ..container import open_stream
 from ..image.kind import Images
 from ..kind import Kind, Wanted, starts
-from .decode import NoPicture, open_frames
+from .clip import Clip
+from .frames import Frames
+from .stills import Animation, Stills
+
+
+class NoPicture(Problem):
+    def __init__(self) -> None:
+        super().__init__("has a video with no picture; if it is sound alone, use load_audio and LengthBuckets")
+
+
+@contextlib.contextmanager
+def open_frames(value: Any, *, image: bool) -> Iterator[Frames]:
+    """`image` says that encoded bytes are in a picture's format."""
+    if isinstance(value, tuple) and getattr(value[0], "ndim", 0) == 4:
+        value = value[0]  # webdataset's (frames, audio, info)
+    if isinstance(value, (list, tuple)):
+        yield Stills(value)
+    elif hasattr(value, "shape") or is_npy(value):
+        yield Stills(list(as_frames(value)))
+    elif isinstance(value, (bytes, FileSlice)) and not image:
+        with open_stream(value, "video") as stream:
+            if stream is None:
+                raise NoPicture
+            yield Clip(stream, value)
+    else:
+        yield Animation.of(value) or Stills([value])
+
 
 _FRAME, _SOUND = Images(), Audio()
 
@@ -34,8 +62,11 @@ class Video(Kind):
     def size(self, name: Any, value: Any, wanted: Wanted) -> Shape:
         if shape_of(value) is not None:
             return picture_size(value)
-        if isinstance(value, (bytes, Span)):
-            return _SOUND.size(name, value, wanted) if wanted.sound else self._encoded(name, value, wanted)
+        if isinstance(value, (bytes, FileSlice)):
+            if wanted.sound:
+                return _SOUND.size(name, value, wanted)
+            size = self._encoded(name, value, wanted)
+            return size._replace(length=self.seconds(value) or 0) if wanted.seconds else size
         if isinstance(value, list):
             return _FRAME.size(name, value[0], Wanted("picture"))._replace(length=len(value))
         if isinstance(value, tuple):  # webdataset's (frames, audio, info)
@@ -44,7 +75,7 @@ class Video(Kind):
             return _FRAME.size(name, value, Wanted("picture"))
         raise Problem(f"has nothing in {name!r} whose size can be told; pass size= as another field or a function")
 
-    def _encoded(self, name: Any, data: bytes | Span, wanted: Wanted) -> Shape:
+    def _encoded(self, name: Any, data: bytes | FileSlice, wanted: Wanted) -> Shape:
         try:
             with open_frames(data, image=False) as clip:
                 return clip.shape(wanted.fps)
@@ -54,7 +85,7 @@ class Video(Kind):
             return _SOUND.size(name, data, wanted)
 
     def seconds(self, value: Any) -> float | None:
-        if not isinstance(value, (bytes, Span)):
+        if not isinstance(value, (bytes, FileSlice)):
             return None
         with open_frames(value, image=False) as clip:
             return float(clip.seconds()[-1])
@@ -77,6 +108,6 @@ class Video(Kind):
 
 
 def _is_frame(value: Any) -> bool:
-    if isinstance(value, (bytes, Span)):
+    if isinstance(value, (bytes, FileSlice)):
         return bool(_FRAME.magic.match(value[:16]))
     return _FRAME.holds(value) or getattr(value, "ndim", 0) == 3

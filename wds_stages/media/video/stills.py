@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...core.problem import NOT_THE_SAMPLE, Problem
+from ...core.errors import NOT_THE_SAMPLE, Problem
+from ...core.file_slice import FileSlice
 from ...core.shape import Array
-from ...core.span import Span
 from ..image.decode import Picture, check_pixels
 from ..image.header import header_of, open_image
 from ..image.placement import Placement
@@ -58,7 +58,7 @@ class Animation(Stills):
     @classmethod
     def of(cls, value: Any) -> Animation | None:
         """From encoded bytes or a PIL image; None for a still."""
-        if isinstance(value, (bytes, Span)) and _MAGIC.match(value[:16]):
+        if isinstance(value, (bytes, FileSlice)) and _MAGIC.match(value[:16]):
             value = open_image(value)
         plays = isinstance(value, Image.Image) and value.format in _FORMATS and getattr(value, "is_animated", False)
         return cls(value) if plays else None

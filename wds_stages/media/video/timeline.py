@@ -19,7 +19,7 @@ _OPENING = 3
 _PLACES = 256
 
 
-class Stretch(NamedTuple):
+class PacketRun(NamedTuple):
     """Packets in stored order, and the time of each frame that they show, from frame number `first` on.
 
     `times` is None where the packets have no usable times, as in AVI; the frames are then counted as they come.
@@ -48,9 +48,9 @@ class Timeline:
         if timed and _is_mp4(stream):  # FFmpeg does not mark what the edit list of a fragmented file hides
             shown = [time for time in shown if time >= 0]
         self.count = len(shown)
-        self._whole = Stretch(packets, 0, sorted(shown) if timed else None)
+        self._whole = PacketRun(packets, 0, sorted(shown) if timed else None)
 
-    def stretch(self, first: int, last: int) -> Stretch:
+    def stretch(self, first: int, last: int) -> PacketRun:
         """At least what the frames from `first` to `last` need."""
         return self._whole
 
@@ -72,15 +72,15 @@ class _Indexed(Timeline):
         self.count = len(self._entries)
 
     @functools.cached_property
-    def _whole(self) -> Stretch:  # type: ignore[override]
+    def _whole(self) -> PacketRun:  # type: ignore[override]
         return Timeline(self._stream, self._read(0, self.count))._whole
 
-    def stretch(self, first: int, last: int) -> Stretch:
+    def stretch(self, first: int, last: int) -> PacketRun:
         earlier = range(max(0, first - _REORDERING), 0, -1)
         key = next((at for at in earlier if self._entries[at].is_keyframe), 0)
         packets = self._read(key, min(self.count, last + 1 + _REORDERING))
         times = sorted({packet.pts for packet in packets})
-        return Stretch(packets, key, times) if len(times) == len(packets) > last - key else self._whole
+        return PacketRun(packets, key, times) if len(times) == len(packets) > last - key else self._whole
 
     def seconds(self) -> Array:
         # The index has the times of decoding. Only at a steady rate do they tell the times of showing.

@@ -13,18 +13,12 @@ import numpy as np
 from ...core.checks import one_of, positive, whole
 from ...core.seeds import generator
 from ...core.shape import Array, Measures, Shape, Sizes, as_shape, as_sizes
-from .aspect_fit import least_cropping
-from .aspect_lists import area_shapes, sdxl_shapes
-from .quotas import draw_by_quota, kinds_of
+from .aspect_shapes import area_shapes, least_cropping, sdxl_shapes
 from .saved import Saveable
-from .tiers import AreaTier, ListedTier, Tier
+from .tiers import AreaTier, ListedTier, Tier, draw_by_quota, kinds_of
 
 PICKS = ("largest", "random", "all")
 _SLICE = 1 << 20
-
-
-class _Tier:
-    """Pickles of version 0.1 hold these, which `AspectBuckets.__setstate__` replaces."""
 
 
 class AspectBuckets(Saveable):
@@ -192,10 +186,6 @@ class AspectBuckets(Saveable):
     def evaluation(self) -> AspectBuckets:
         """The buckets for evaluation: each picture once, in its largest tier."""
         return self if self.pick == "largest" else self._with(pick="largest", weights=None)
-
-    def released(self) -> AspectBuckets:
-        """As version 0.1 planned, which used only the smallest of a tier's shapes with one ratio."""
-        return self._with(_tiers=[ListedTier(tier.smallest) for tier in self._listed_tiers()] or self._tiers)
 
     def arguments(self) -> dict[str, Any]:
         if self._areas:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.axes import checked_axes
-from ...core.shape import Array, Measures, Shape, Sizes
-from .distinct import own_sizes
+from ...core.shape import Array, Measures, Shape, Sizes, checked_axes
+from .assign import own_sizes
 from .saved import Saveable
 
 

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...core.checks import MOST_IN_BATCH, one_of, whole
-from ...core.shape import Shape, as_shape
-from ...core.step import Step
+from ...core.shape import Shape, Step, as_shape
 
 # For each long-cycle stage: what the frames are divided by, and the multiple of the base batch.
 _LONG_CYCLE = ((4, 8), (2, 4), (2, 2), (1, 1))

@@ -11,8 +11,7 @@ import numpy as np
 from ...core.checks import MOST_IN_BATCH, positive, whole
 from ...core.cost import Capacity
 from ...core.seeds import generator
-from ...core.shape import Shape, as_shape, describe
-from ...core.step import Step
+from ...core.shape import Shape, Step, as_shape, describe
 from .schedule import side_or_shape
 
 

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core.checks import MOST_IN_BATCH, whole
-from ...core.shape import Shape, describe
-from ...core.step import Step
+from ...core.shape import Shape, Step, describe
 from .multiscale import MultiScale
 from .schedule import side_or_shape
 

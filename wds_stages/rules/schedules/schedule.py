@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from ...core.shape import Shape, as_shape
-from ...core.step import Step
+from ...core.shape import Shape, Step, as_shape
 
 
 class Schedule(Protocol):

@@ -11,7 +11,7 @@ from typing import Any
 from webdataset.gopen import rewrite_url
 
 from ...core.extras import need
-from ..threads import Background
+from ..parallel import Background
 from .systems import CLIENTS, S3, Files, file_system, kept
 from .transport import BLOCK_BYTES, GivenUp, Status, Transport, Unwritable, Write, retrying
 

@@ -1,0 +1,1 @@
+"""Sources that choose among the samples of another, or add to them."""

@@ -1,0 +1,1 @@
+"""Indexes of tar shards, and reading samples by them."""

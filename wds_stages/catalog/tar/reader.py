@@ -1,0 +1,209 @@
+"""Reads samples by number from indexed shards, and watches those for changes."""
+
+from __future__ import annotations
+
+import os
+import resource
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ...core.errors import OutageError, ShardError
+from ...core.file_slice import read_at
+from ...core.naming import sample_name
+from ...core.shape import Array
+from ...storage import arrayfile
+from ...storage.local import alike, file_version, renewing, stamp_of
+from ...storage.shard import Shard
+from ...storage.shard_cache import discard_copy, open_copy
+from ...storage.tar import BLOCK, header_sum
+from .index import ShardIndex, member_sum
+from .index_store import IndexStore
+from .indexing import Entry
+from .shard_list import ShardList
+
+_ONE_READ = 1 << 30  # os.pread stops at 2 GiB
+
+
+def load_index(entry: Entry) -> ShardIndex:
+    """The index that this entry was made from."""
+    shard = Shard(entry.url, entry.options)
+    try:
+        index = ShardIndex(*renewing(shard.name, lambda: arrayfile.load(entry.index_path, verify=False)))
+    except OutageError:
+        raise
+    except (OSError, ValueError) as error:
+        raise ShardError(f"the index of shard {shard.name} is gone ({error}); start the run again") from None
+    # Another run may have indexed the same bytes again, at another time.
+    again = bool(entry.fingerprint) and index.fingerprint == entry.fingerprint
+    if index.meta["stamp"] != entry.stamp and not (again and alike(index.meta["stamp"], entry.stamp)):
+        raise shard.changed()
+    return index
+
+
+class OpenShard:
+    """A local file that still has the time it was indexed with is trusted. Any other bytes are checked, member by
+    member, against the index's marks and sums."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry, self.shard = entry, Shard(entry.url, entry.options, entry.stamp["version"])
+        self.index = index = load_index(entry)
+        self._file: BinaryIO | None = None
+        self._in_place = entry.plain and self.shard.path is not None
+        self._version, self._trusted, self._refuted = entry.stamp["version"], self._in_place, False
+        # Indexing a memoryview is several times quicker than indexing an array.
+        self._views = [index.arrays[n].data for n in ("keys", "key_bounds", "bounds", "fields", "offsets", "sizes")]
+        self._marks, self._sums = index.arrays["marks"].data, getattr(index.arrays.get("sums"), "data", None)
+
+    def read(self, positions: Sequence[int]) -> Sequence[dict[str, Any] | ShardError]:
+        """Each sample, or why it cannot be read."""
+        if self.entry.by_ranges:
+            return [self._fetch(position) for position in positions]
+
+        def attempt() -> list[dict[str, Any] | ShardError]:
+            read = read_at if self.index.meta["tar_bytes"] > _ONE_READ else os.pread
+            return self.samples(positions, partial(read, self._handle()))
+
+        return renewing(self.shard.name, attempt, self.close)
+
+    def first(self, count: int, most_bytes: int) -> Sequence[dict[str, Any] | ShardError]:
+        """Up to so many samples from its start, and at least one. On a server they take one request."""
+        starts, stops = self.index.extents(np.arange(min(count, len(self.index))))
+        positions = range(max(1, int(np.cumsum(stops - starts).searchsorted(most_bytes))))
+        if not (self.entry.by_ranges and self.shard.remote):
+            return self.read(positions)
+        data = self.shard.remote.read(start := int(starts[: len(positions)].min()), int(stops[: len(positions)].max()))
+        return self.samples(positions, lambda size, offset: data[offset : offset + size], start)
+
+    def _fetch(self, position: int) -> dict[str, Any] | ShardError:
+        """One sample, straight from the server."""
+        assert self.shard.remote is not None
+        start, stop = (int(side[0]) for side in self.index.extents(np.array([position])))
+        data = self.shard.remote.read(start, stop)
+        return self.samples([position], lambda size, offset: data[offset : offset + size], start)[0]
+
+    def samples(
+        self, positions: Sequence[int], read: Callable[[int, int], bytes], shift: int = 0
+    ) -> list[dict[str, Any] | ShardError]:
+        """`read` takes a size and an offset, at which 0 is the tar's byte `shift`."""
+        keys, key_bounds, bounds, fields, offsets, sizes = self._views
+        names, url, trusted = self.index.meta["fields"], self.shard.name, self._trusted
+        samples: list[dict[str, Any] | ShardError] = []
+        for position in positions:
+            key = str(keys[key_bounds[position] : key_bounds[position + 1]], "utf-8", "surrogateescape")
+            sample: dict[str, Any] = {"__key__": key, "__url__": url}
+            for member in range(bounds[position], bounds[position + 1]):
+                offset, size = offsets[member] - shift, sizes[member]
+                sample[names[fields[member]]] = data = read(size, offset)
+                if len(data) != size or not (trusted or self._matches(member, read(BLOCK, offset - BLOCK), data)):
+                    samples.append(self._disowned())
+                    break
+            else:
+                samples.append(sample)
+        return samples
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def _handle(self) -> int:
+        """The local file to read from, checked to be the one that was indexed."""
+        if self._file is None:
+            self._file = self.shard.open_file(1) if self._in_place else open_copy(self.shard, self.entry.stamp)
+        status = os.fstat(self._file.fileno())
+        if self._in_place and (file_version(status) != self._version or not status.st_nlink):
+            # It was touched, or a copy took its place; or it is another file now.
+            self.close()
+            if not os.path.exists(str(self.shard.path)):
+                raise self.shard.changed()
+            self._file = self.shard.open_file(1)
+            if not alike(stamp := stamp_of(self._file.fileno()), self.entry.stamp):
+                raise self.shard.changed()
+            self._version, self._trusted = stamp["version"], False
+        elif status.st_size != self.index.meta["tar_bytes"]:
+            raise self._disowned()
+        return self._file.fileno()
+
+    def _matches(self, member: int, header: bytes, data: bytes) -> bool:
+        sums = self._sums
+        return header_sum(header) == self._marks[member] and (sums is None or member_sum(data) == sums[member])
+
+    def _disowned(self) -> ShardError:
+        """For a change that the stamp did not show: sees to it that the next start does not trust the same again."""
+        if not self._refuted:
+            self._refuted = True
+            discard_copy(self.shard, self.entry.stamp)
+            IndexStore(None, self.shard.options).refute(self.shard, self.entry.index_path, self.index)
+        return self.shard.changed()
+
+
+def _most_open() -> int:
+    """Each open shard takes two file handles. This leaves room for a second reader and for the program's own."""
+    handles = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return max(4, min(handles if handles > 0 else 1 << 20, 8192) // 6)
+
+
+class Reader:
+    """Samples are numbered through the shards in order."""
+
+    def __init__(self, shards: ShardList) -> None:
+        self.shards, self._starts = shards, shards.starts
+        self._open: OrderedDict[int, OpenShard] = OrderedDict()
+        self._most_open = _most_open()
+        self.remote = False  # whether any shard met so far is read by ranges
+        self._local: set[int] = set()
+
+    def locate(self, samples: Array) -> tuple[Array, Array]:
+        """The shard of each sample, and its position there."""
+        shards = self._starts.searchsorted(samples, "right") - 1
+        return shards, samples - self._starts[shards]
+
+    def reaches_server(self, shards: Sequence[int]) -> bool:
+        """Whether any of these shards, or of those asked about before, is read by ranges."""
+        if not (self.remote or self._local.issuperset(shards)):
+            self.remote = any((entry := self.shards.readable(shard)) and entry.by_ranges for shard in shards)
+            self._local.update(shards)
+        return self.remote
+
+    def shard(self, number: int) -> OpenShard:
+        if number not in self._open and (number := self.shards.first_listing(number)) not in self._open:
+            if len(self._open) == self._most_open:
+                self._open.popitem(last=False)[1].close()
+            self._open[number] = OpenShard(self.shards.entry(number))
+        self._open.move_to_end(number)
+        return self._open[number]
+
+    def key_and_url(self, sample: int) -> tuple[str, str]:
+        shard, position = map(int, self.locate(np.array(sample)))
+        return self.shard(shard).index.key(position), self.shard(shard).shard.name
+
+    def name(self, sample: int) -> str:
+        return sample_name(*self.key_and_url(sample))
+
+    def read(self, shards: Sequence[int], positions: Sequence[int]) -> list[dict[str, Any] | ShardError]:
+        """Each sample, or why it cannot be read. One on a server costs a request of its own."""
+        result: list[Any] = [None] * len(shards)
+        places: dict[int, list[int]] = {}
+        for at, shard in enumerate(shards):
+            places.setdefault(shard, []).append(at)
+        for shard, own in places.items():
+            try:
+                samples = self.shard(shard).read([positions[at] for at in own])
+            except OutageError:
+                raise
+            except ShardError as error:
+                samples = [error] * len(own)
+            for at, sample in zip(own, samples):
+                result[at] = sample
+        return result
+
+    def read_one(self, shard: int, position: int) -> dict[str, Any] | ShardError:
+        return self.read([shard], [position])[0]
+
+    def close(self) -> None:
+        while self._open:
+            self._open.popitem()[1].close()

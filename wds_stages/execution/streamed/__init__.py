@@ -1,1 +1,0 @@
-"""Runs a rule over any iterable."""

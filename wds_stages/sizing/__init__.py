@@ -1,0 +1,1 @@
+"""Turns `size=` into declared axes, and cuts and checks their fields."""

@@ -1,0 +1,137 @@
+"""Cuts a span out of a long sample, and refuses where the model would get a part with what belongs to the whole."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core.errors import Problem
+from ..core.shape import Span
+from ..media.arrays import as_array
+from ..media.fields import FieldSpec, fields_of, sample_fields
+from .axis import Axis
+from .fields import Field, Path, cut, length_at, locate, shape_at
+
+# By transformers' convention these are a sample's pictures and sound, for which its tokens hold placeholders.
+_MEDIA = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw", "input_features", "input_values")
+
+
+class Cutter:
+    """One worker's. `keeps_start` says that every span begins where its sample does."""
+
+    def __init__(self, axis: Axis, *, keeps_start: bool) -> None:
+        self._axis, self._keeps_start = axis, keeps_start
+        self._follow_span: set[Path] = set()  # what the transform has been seen to make from the span; () for anything
+
+    def __call__(self, sample: Any, whole: float, span: Span, transform: Callable[[Any], Any]) -> Any:
+        """The span of the sample, transformed. Each call of `transform` must make the same draws."""
+        if span.stop - span.start >= whole:
+            return transform(_with_span(sample, span))
+        made, done = self._made(sample, whole, span, transform)
+        decoded = self._axis.decodes is not None and self._axis.decodes.kind == "sound"
+        asked = [] if done or (decoded and isinstance(whole, float)) else [()]
+        asked = [path for path in (*asked, *self._beside(made, whole, done)) if path not in self._follow_span]
+        if asked:  # then try it: what is the same for a span half as long does not come from the span
+            half = Span(span.start, span.start + type(whole)((span.stop - span.start) / 2))
+            other = self._made(sample, whole, half, transform)[0] if half.stop > half.start else None
+            for path in asked if other is not None else ():
+                if _same(*(_at(each, path) for each in (made, other))):
+                    raise self._beside_problem(path) if path else _uncut(whole)
+                self._follow_span.add(path)
+        return made
+
+    def check_batch(self, batch: Any, *, seconds: bool) -> None:
+        """For a batch with a cut sample, whose collate is the user's and may have made the model's inputs itself."""
+        if isinstance(batch, Mapping) and not self._axis.meant:
+            for name in ("labels",) if seconds else _MEDIA[:4]:
+                if (
+                    len(shape_at(batch, name)) > 1
+                    and not isinstance(batch[name], list)
+                    and (name,) not in self._follow_span
+                ):
+                    raise ValueError(f"a sample that the collate was given {self._beside_problem((name,)).text}")
+
+    def _made(self, sample: Any, whole: float, span: Span, transform: Callable[[Any], Any]) -> tuple[Any, set[Path]]:
+        """With the paths that were cut, before the transform or, for what it makes, after."""
+        sample, before = self._cut(sample, whole, span, set())
+        made, after = self._cut(transform(_with_span(sample, span)), whole, span, before)
+        return made, before | after
+
+    def _cut(self, sample: Any, whole: float, span: Span, done: set[Path]) -> tuple[Any, set[Path]]:
+        fields = fields_of(sample)
+        found = {
+            path: (axis, length_at(fields, Field(path, axis))) for path, axis in _located(fields, self._axis.fields)
+        }
+        found = {path: each for path, each in found.items() if each[1] and path not in done}
+        if isinstance(whole, int):
+            fitting = {path: each for path, each in found.items() if each[1] == whole}
+            if fitting and not done and (odd := next((path for path in found if path not in fitting), None)):
+                raise Problem(
+                    f"has {found[odd][1]} entries in {Field(odd)}, which should be as long as the {whole} in "
+                    f"{Field(next(iter(fitting)))}; correct it, or list the fields to cut with Count(..., fields=[...])"
+                )
+            found = fitting
+        elif done:
+            return sample, set()
+        for path, (axis, length) in found.items():
+            sample = cut(sample, path, slice(*(round(edge * length / whole) for edge in span)), axis)
+        return sample, set(found)
+
+    def _beside(self, made: Any, whole: float, done: set[Path]) -> list[Path]:
+        """The model's inputs that were not cut. A truncated text may keep its whole target, as in summarising."""
+        axis, fields = self._axis, fields_of(made)
+        if axis.meant:
+            return []
+        text = isinstance(whole, int) and all(len(shape_at(fields, path)) <= 1 for path in done)
+        targets: tuple[FieldSpec, ...] = () if text and self._keeps_start else (*axis.collate.padded, "labels")
+        own = {path for path, _ in _located(fields, axis.fields)} | done | {(axis.decodes and axis.decodes.key,)}
+        paths = [path for path, _ in _located(fields, map(Field, (*targets, *_MEDIA))) if path not in own]
+        self._follow_span.update(path for path in own if path == ("labels",))
+        return [path for path in paths if all(shape := shape_at(fields, path)) and shape]
+
+    def _beside_problem(self, path: Path) -> Problem:
+        column = self._axis.column
+        source = "..." if column.spec is None or callable(column.spec) else repr(column.spec)
+        kind = "Seconds" if self._axis.plays or column.unit == "seconds" else "Count"
+        return Problem(
+            f"is too long, but its {Field(path)} belongs to the whole sample and would not fit a part of it; raise "
+            f"the limit, leave such samples out with where(), or if that is meant, list the fields to cut with "
+            f"size={kind}({source}, fields=[...])"
+        )
+
+
+def _uncut(whole: float) -> Problem:
+    return Problem(
+        f"is over the limit at {whole:.10g}, but has no array of that length for overlong to cut; correct size=, name "
+        "the fields with Count(..., fields=[...]), or pass a transform that reads its __span__, as load_audio does"
+    )
+
+
+def _located(fields: Mapping[Any, Any], wanted: Iterable[Field]) -> list[tuple[Path, int]]:
+    found: dict[Path, int] = {}
+    for name, axis in wanted:
+        if path := locate(fields, name):
+            found.setdefault(path, axis)
+    return list(found.items())
+
+
+def _with_span(sample: Any, span: Span) -> Any:
+    return {**sample, "__span__": span} if isinstance(sample, Mapping) else sample
+
+
+def _at(sample: Any, path: Path) -> Any:
+    fields = fields_of(sample)
+    return fields.get(path[0]) if path else {name: fields[name] for name in sample_fields(fields)}
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_same(value, other[name]) for name, value in one.items())
+    if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
+        return len(one) == len(other) and all(map(_same, one, other))
+    if isinstance(one, (np.ndarray, torch.Tensor)):
+        return as_array(one).tobytes() == as_array(other).tobytes()
+    return bool(one == other)
