@@ -21,8 +21,11 @@ from .table.lookup import Table
 MISSING = ("error", "drop", "none")
 
 
-def joined(source: Source, table: Any, *, on: str, missing: str) -> Source:
+def joined(
+    source: Source, table: Any, *, on: str | Sequence[str], to: str | Sequence[str] = "key", missing: str
+) -> Source:
     one_of("missing", missing, MISSING)
+    one_of("to", to, ("key",))
     if not isinstance(on, str):
         raise TypeError(f"on must be the name of the table's column of keys, not {on!r}")
     found = Table(table, on, source.leaves()[0].source.shards.options)
