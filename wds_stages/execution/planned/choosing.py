@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from ...catalog.choose.finder import Finder
@@ -47,17 +47,24 @@ class Choosing:
             raise TypeError(f"where's first argument must be a function or an SQL expression, not {fn!r}")
         return self._passing(Function(fn, fields, id, Vocabulary(self.source)))
 
-    def join(self: Dataset, table: Any, *, on: str = "key", missing: str = "error") -> Dataset:
+    def join(
+        self: Dataset,
+        table: Any,
+        *,
+        on: str | Sequence[str] = "key",
+        to: str | Sequence[str] = "key",
+        missing: str = "error",
+    ) -> Dataset:
         """Gives each sample the columns of its row in a table, as fields that replace those of the same name.
 
         Args:
             table: Parquet, CSV or JSON Lines (a file, a pattern or a list), or an Arrow table.
-            on: the table's column that holds the samples' keys.
+            on, to: the table's column and the samples' column whose values must match, or a tuple of each.
             missing: what a sample with no row gets: an "error", to "drop" out, or "none" in every column.
 
             shards.join("captions.parquet").where("score > 5")
         """
-        return self._over(joined(self.source, table, on=on, missing=missing))
+        return self._over(joined(self.source, table, on=on, to=to, missing=missing))
 
     def split(self: Dataset, *fractions: float, seed: int = 0) -> tuple[Dataset, ...]:
         """Parts of about these fractions. A sample's part depends on its key and the seed alone.
