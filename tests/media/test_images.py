@@ -166,7 +166,7 @@ def test_a_mask_and_a_depth_map_take_the_same_crop_and_flip(crop, output):
     }
     together = {"mask.png": "nearest", "depth.png": "bilinear", "flow.npy": "bilinear", "edges.png": "image"}
     for seed in range(6):
-        transform = ws.fit_image(crop=crop, flip=True, output=output, together=together)
+        transform = ws.fit_image(crop=crop, flip=True, output=output, together=together, fill={"mask.png": 0})
         result = {k: np.asarray(v) for k, v in transform(sample, Shape(64, 72), np.random.default_rng(seed)).items()}
         grey = result["image"][0] if output == "tensor" else result["image"][..., 0]
         assert set(np.unique(result["mask.png"])) <= {0, 200}

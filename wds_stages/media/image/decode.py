@@ -26,6 +26,9 @@ from .header import PNG_MODES, ImageHeader, header_of, open_image, read_header
 from .placement import Placement
 from .resize import Pixels, stored_windows
 
+# A filter may take a float image this many grey levels below black.
+_OVERSHOOT = 64
+
 
 def check_pixels(height: int, width: int) -> None:
     if height * width > limit("image_pixels"):
@@ -105,6 +108,8 @@ def _array_rgb(array: Array) -> Array:
         array = array >> 8
     elif array.dtype.kind in "fb":
         array = np.nan_to_num(array * (255.0 if array.max() <= 2 else 1.0)) + 0.5
+        if array.min() < -_OVERSHOOT:
+            raise Problem("has an image with values well below 0, as if normalised; normalise after the transform")
     if array.dtype != np.uint8:
         array = array.clip(0, 255).astype(np.uint8)
     if array.shape[2] > 4:

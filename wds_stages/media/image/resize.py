@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -38,6 +38,8 @@ _START_CHOICES = 12
 _MOST_SHIFT = 0.03  # of an output pixel
 # The rest of timm's names. Pillow does what torch has no kernel for.
 INTERPOLATIONS = (*_KERNELS, "nearest", "lanczos", "box", "hamming")
+# What padding is made of: one value, or one for each channel.
+Fill: TypeAlias = float | tuple[float, ...]
 
 
 class Pixels(NamedTuple):
@@ -57,8 +59,8 @@ def stored_windows(place: Placement, orientation: int) -> tuple[Window, Window]:
     return (columns, rows) if swap else (rows, columns)
 
 
-def as_shown(picture: torch.Tensor, place: Placement, orientation: int, fill: float = 0) -> torch.Tensor:
-    """Turns, flips and pads the last two axes. Done after scaling, when there are few pixels."""
+def as_shown(picture: torch.Tensor, place: Placement, orientation: int, fill: Fill = 0) -> torch.Tensor:
+    """Turns, flips and pads channels × height × width. Done after scaling, when there are few pixels."""
     swap, flip_rows, flip_columns = _TURNS[orientation]
     if (swap or flip_rows or flip_columns != place.flip) and picture.dtype == torch.uint8:
         copy_planes(planes := np.empty(picture.shape, np.uint8), picture.numpy())
@@ -67,11 +69,16 @@ def as_shown(picture: torch.Tensor, place: Placement, orientation: int, fill: fl
         picture = picture.transpose(-1, -2)
     if flip_rows or flip_columns != place.flip:
         picture = picture.flip([-2] * flip_rows + [-1] * (flip_columns != place.flip))
-    top, left, bottom, right = place.padding
-    return torch.nn.functional.pad(picture, (left, right, top, bottom), value=fill) if any(place.padding) else picture
+    if not any(place.padding):
+        return picture
+    (top, left, bottom, right), (channels, height, width) = place.padding, picture.shape
+    padded = torch.empty((channels, top + height + bottom, left + width + right), dtype=picture.dtype)
+    padded.numpy()[:] = np.reshape(fill, (-1, 1, 1))
+    copy_planes(padded.numpy()[:, top : top + height, left : left + width], picture.numpy())
+    return padded
 
 
-def render(pixels: Pixels, place: Placement, method: str = "bicubic", fill: float = 0) -> torch.Tensor:
+def render(pixels: Pixels, place: Placement, method: str = "bicubic", fill: Fill = 0) -> torch.Tensor:
     """Channels × height × width. It may be a view into a slightly larger tensor."""
     rows, columns = stored_windows(place, pixels.orientation)
     if method == "nearest":

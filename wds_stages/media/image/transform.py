@@ -19,8 +19,10 @@ from ..fields import FieldSpec, check_spec, fields_of, find_field, with_fields
 from ..kinds import ARRAY, IMAGE, kind_of
 from ..needs import Decodes, Needs
 from .decode import Picture
+from .header import ImageHeader
 from .placement import Cropping, Placement
-from .resize import INTERPOLATIONS, Pixels, copy_planes, render
+from .resize import INTERPOLATIONS, Fill, copy_planes, render
+from .together import Companion, companions_and_fill
 
 OUTPUTS = ("pil", "tensor")
 _CROP_OPTIONS = ("count", "shape", "crop", "flip", "scale", "ratio", "crop_pct")
@@ -47,19 +49,19 @@ class FitImage(Made):
     output: str
     cropping: Cropping
     key: str
-    together: Mapping[FieldSpec, str]
-    fill: int
+    together: tuple[Companion, ...]
+    fill: Fill
     interpolation: str = "bicubic"
     shape: Shape | None = None
     crops: Mapping[str, _Crops] | None = None
 
     @property
     def needs(self) -> Needs:
-        return Needs(decodes=(Decodes("image", self.field, self.key, tuple(self.together)),))
+        return Needs(decodes=(Decodes("image", self.field, self.key, tuple(each.spec for each in self.together)),))
 
     def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
         fields = fields_of(sample)
-        name = find_field(fields, self.field, ("image",), "field", self.together)
+        name = find_field(fields, self.field, ("image",), "field", [each.spec for each in self.together])
         if (kind := kind_of(name, fields[name])) and kind not in (IMAGE, ARRAY):
             raise Problem(f"has {kind.name} in {name!r}, not an image; use fit_video or load_audio")
         picture, shape = Picture(fields[name]), self.shape or shape
@@ -67,10 +69,10 @@ class FitImage(Made):
             several = self._several(picture, self.crops, shape, rng)
             return with_fields(sample, name, several if isinstance(sample, Mapping) else {self.key: several})
         place = self.cropping.place(*picture.header.shown, shape, rng)
-        new: dict[Any, Any] = {self.key: self._images(picture, [place])[0]}
-        for spec, method in self.together.items():
-            other = find_field(fields, spec, (), "together")
-            new[other] = self._companion(Picture(fields[other]), place, method)
+        new: dict[Any, Any] = {self.key: self._images(picture, [place], self.fill)[0]}
+        for companion in self.together:
+            other = find_field(fields, companion.spec, (), "together")
+            new[other] = self._companion(companion, fields[other], picture.header, place)
         return with_fields(sample, name, new | self.cropping.notes(*picture.header.shown, place))
 
     def _several(
@@ -81,7 +83,7 @@ class FitImage(Made):
             name: [each.cropping.place(*size, each.shape or shape, rng) for _ in range(each.many or 1)]
             for name, each in crops.items()
         }
-        images = iter(self._images(picture, [place for some in places.values() for place in some]))
+        images = iter(self._images(picture, [place for some in places.values() for place in some], self.fill))
         new: dict[str, Any] = {"original_size": size}
         for name, each in crops.items():
             taken = [next(images) for _ in places[name]]
@@ -95,28 +97,17 @@ class FitImage(Made):
                     new[f"{name}_{note}"] = notes[0][note] if each.many is None else [n[note] for n in notes]
         return new
 
-    def _images(self, picture: Picture, places: list[Placement]) -> list[Any]:
+    def _images(self, picture: Picture, places: list[Placement], fill: Fill) -> list[Any]:
         # A reduced decode smooths, which these two must not.
         pixels = picture.rgb() if self.interpolation in ("nearest", "box") else picture.rgb(*places)
-        images = [render(pixels, place, self.interpolation, self.fill) for place in places]
+        images = [render(pixels, place, self.interpolation, fill) for place in places]
         return [to_pil(image) for image in images] if self.output == "pil" else images
 
-    def _companion(self, picture: Picture, place: Placement, method: str) -> Any:
-        if method == "image":
-            return self._images(picture, [place])[0]
-        source = picture.source()
-        array = np.atleast_3d(np.asarray(source))
-        # torch can do little with unsigned types above 8 bits.
-        wider = np.int32 if array.dtype.kind == "u" and array.itemsize > 1 else array.dtype
-        array = array.astype(wider if method == "nearest" else np.float32, copy=False)
-        values = render(Pixels(array, array.shape[:2], picture.header.orientation), place, method)
-        values = values[0] if len(values) == 1 else values
-        if self.output == "tensor" or isinstance(source, np.ndarray) or (values.ndim, method) == (3, "bilinear"):
-            return values
-        result = Image.fromarray(np.ascontiguousarray(values if values.ndim == 2 else values.permute(1, 2, 0)))
-        if source.mode == "P" and method == "nearest":
-            result.putpalette(source.getpalette() or [])
-        return result
+    def _companion(self, companion: Companion, value: Any, main: ImageHeader, place: Placement) -> Any:
+        if companion.method == "image":
+            return self._images(companion.picture(Picture(value), main), [place], companion.fill)[0]
+        fitted = companion.fitted(values := companion.values(value, main), main, place)
+        return companion.as_pil(fitted, values) if self.output == "pil" else fitted
 
 
 @factory
@@ -130,11 +121,12 @@ def fit_image(
     together: Mapping[FieldSpec, str] | None = None,
     scale: tuple[float, float] = (0.08, 1.0),
     ratio: tuple[float, float] = (3 / 4, 4 / 3),
-    fill: int = 0,
+    fill: Fill | Mapping[FieldSpec, Fill] = 0,
     crop_pct: float = 1.0,
     interpolation: str = "bicubic",
     shape: Shape | tuple[int, int] | None = None,
     crops: Mapping[str, Mapping[str, Any]] | None = None,
+    together_as: str | None = None,
 ) -> FitImage:
     """A transform that decodes a sample's image to the batch's shape, in RGB, as a viewer shows it.
 
@@ -147,7 +139,11 @@ def fit_image(
             (the whole image, on `fill`) or "none" (stretched).
         flip: mirrors half the images, and adds `flipped`.
         together: fields that take the same crop and flip, each with its method: "nearest" for labels,
-            "bilinear" for depth and other values, "image" for a second picture.
+            "bilinear" for depth and other values, "image" for a second image.
+        together_as: whether those match the image's pixels as "stored" or as "shown", where EXIF turns the image.
+            By default their size decides, and a sample whose size cannot goes to the handler.
+        fill: a grey level, or (red, green, blue), or a mapping by field, as in {"image": 128, "mask.png": 255}.
+            Under crop="pad", each "nearest" field needs an entry.
         crop_pct: scales to the shape over this share before cropping, as timm and torchvision evaluate.
         interpolation: "bicubic", "bilinear", "nearest", "lanczos", "box" or "hamming".
         shape: a (height, width) in place of the batch's, for `batched`, whose batches have none.
@@ -157,10 +153,7 @@ def fit_image(
         fit_image("jpg", output="tensor", crop="random", flip=True, together={"mask.png": "nearest"})
     """
     check_spec("field", field)
-    if not isinstance(together or {}, Mapping):
-        raise TypeError(f'together maps fields to methods, as in {{"mask.png": "nearest"}}, not {together!r}')
-    for method in (together or {}).values():
-        one_of("a method in together", method, ("nearest", "bilinear", "image"))
+    companions, colour = companions_and_fill(together, together_as, fill, crop, (key, field))
     if together and crops:
         raise ValueError("together= follows one crop, so it cannot go with crops=")
     cropping = Cropping(crop, bool(flip), scale, ratio, crop_pct, as_timm=shape is not None)
@@ -169,8 +162,8 @@ def fit_image(
         one_of("output", output, OUTPUTS),
         cropping,
         key,
-        dict(together or {}),
-        whole("fill", fill, 0),
+        companions,
+        colour,
         one_of("interpolation", interpolation, INTERPOLATIONS),
         None if shape is None else as_shape("shape", shape),
         None if crops is None else _checked_crops(crops, cropping),
