@@ -163,3 +163,49 @@ def test_views_of_four_byte_pixels_are_copied_to_planes(rows, columns):
     picture = pixels[rows, columns, :3].transpose(2, 0, 1)
     copy_planes(out := np.zeros(picture.shape, np.uint8), picture)
     assert np.array_equal(out, picture)
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor])
+def test_an_image_with_no_boxes(form):
+    collate, boxes = ws.dict_collate_and_pad("boxes", value=-1), [[1, 2, 3, 4], [5, 6, 7, 8]]
+    batch = collate([{"boxes": form(each)} for each in ([], boxes, [])])
+    assert (batch["boxes"].tolist(), batch["boxes"].dtype) == ([[[-1] * 4] * 2, boxes, [[-1] * 4] * 2], torch.int64)
+    assert batch["boxes_mask"].sum(1).tolist() == batch["boxes_length"].tolist() == [0, 2, 0]
+    assert collate([{"boxes": form([])}, {"boxes": np.zeros((0, 4))}])["boxes"].shape == (2, 0, 4)
+    assert collate([{"boxes": form([])}])["boxes_mask"].shape == (1, 0)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("axis", [(1, 2), [-2, -1]])
+def test_images_are_padded_to_the_largest_beside_their_boxes(side, axis):
+    images = [torch.rand(3, 5, 2), np.random.default_rng(0).random((3, 3, 7), np.float32)]
+    samples = [{"image": image, "boxes": [[0, 0, 1, 1]] * n} for n, image in enumerate(images)]
+    options = {"axis": {"image": axis}, "value": {"image": -1}, "pad_multiple": 2, "padding_side": side}
+    batch = (collate := ws.dict_collate_and_pad(["image", "boxes"], **options))(samples)
+    assert (batch["image"].shape, batch["image_mask"].shape, batch["boxes"].shape) == (
+        (2, 3, 6, 8),
+        (2, 6, 8),
+        (2, 2, 4),
+    )
+    assert batch["image_length"].tolist() == [[5, 2], [3, 7]]
+    for image, padded, mask in zip(images, batch["image"], batch["image_mask"]):
+        assert padded[:, mask].tolist() == image.reshape(3, -1).tolist() and (padded[:, ~mask] == -1).all()
+        assert mask[0, 0] if side == "right" else mask[-1, -1]
+    assert (collate.needs.padded, collate.needs.axis) == (("boxes",), 0)
+
+
+def test_several_axes_leave_the_plan_alone_and_keep_to_max_length():
+    samples = [{"ids": [1] * n, "x": np.ones((n, 9 - n, 2))} for n in (2, 3, 4)]
+    collate = ws.dict_collate_and_pad("x", axis=(0, 1), max_length=6, truncate=True)
+    (batch,) = ws.bucket_batched(ws.LengthBuckets(), size="ids", budget=12, collate=collate)(samples)
+    assert batch["x"].shape == (3, 6, 6, 2) and sorted(batch["x_length"].tolist()) == [[2, 6], [3, 6], [4, 5]]
+
+
+def test_axes_that_do_not_fit_are_refused():
+    with pytest.raises(ValueError, match='output="tensor"'):
+        ws.dict_collate_and_pad("x", axis=(1, 2))([{"x": IMAGE}])
+    with pytest.raises(ValueError, match=r"no array with the axes \(1, -1\)"):
+        ws.dict_collate_and_pad("x", axis=(1, -1))([{"x": np.ones((2, 2))}])
+    for axis in ((1, 1), (), {"x": 1}):
+        with pytest.raises(ValueError, match="axis"):
+            ws.dict_collate_and_pad(["x", "y"], axis=axis)
