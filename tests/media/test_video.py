@@ -12,6 +12,7 @@ import wds_stages as ws
 from tests.helpers import psnr, smooth, streamed, write_samples
 from tests.media.encoders import copied, film, voice, with_ffmpeg
 from wds_stages import Shape
+from wds_stages.media.container import pyav
 
 BITS = 8
 
@@ -307,3 +308,18 @@ def test_sound_alone_is_not_taken_for_a_clip():
         list(stage([{"mp4": with_ffmpeg(voice(0.5), 16000, "mp4", "aac")}]))
     with pytest.raises(ValueError, match="no sound"):
         ws.load_audio()({"mp4": counting(60)}, Shape(), None)
+
+
+@pytest.mark.parametrize("width", [34, 36, 40])
+def test_the_last_columns_of_any_width_are_converted(width):
+    """The FFmpeg of av 18.0 and earlier leaves them out of four-byte pixels."""
+    video = fit(film([np.full((16, width, 3), 150, np.uint8)]), 1, size=(16, width))
+    assert (video.int() - 150).abs().max() < 4
+
+
+def test_an_old_av_is_named_as_the_cause(monkeypatch):
+    pyav.cache_clear()
+    monkeypatch.setattr(av, "__version__", "17.0.1")
+    stage = ws.bucket_batched(ws.VideoBuckets(), batch_size=1, handler=lambda error: True)
+    with pytest.raises(ImportError, match=r"needs av 17\.1 or later, but found 17\.0\.1"):
+        list(stage([{"mp4": counting(60)}]))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,15 +20,32 @@ _OPTIONS = {
 # With no decoder allowed, FFmpeg does not decode frames to learn what these containers state anyway.
 _HEADERS_ONLY = {**_OPTIONS, "codec_whitelist": "none"}
 _NAMES = {"audio": "audio file", "video": "video"}
+_OLDEST = (17, 1)
+
+
+@functools.cache
+def pyav(extra: str) -> Any:
+    """The module `av`, for the "audio" or the "video" extra."""
+    av = need("av", extra)
+    if _version(av) < _OLDEST:
+        least = "{}.{}".format(*_OLDEST)
+        raise ImportError(
+            f"wds-stages needs av {least} or later, but found {av.__version__}; run: pip install 'av>={least}'"
+        )
+    return av
+
+
+def _version(av: Any) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", av.__version__)[:2]))
 
 
 @contextlib.contextmanager
 def open_stream(data: Encoded, kind: str) -> Iterator[Any]:
     """The first stream of a kind, "audio" or "video", or None if there is none. The others are not read."""
-    av = need("av", kind)
+    av = pyav(kind)
     stated = data[4:8] == b"ftyp" or data[:4] == b"\x1a\x45\xdf\xa3"
     # Tags need not be UTF-8. PyAV takes such tags by itself from version 19, which has no such argument.
-    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+    lenient = {"metadata_errors": "ignore"} if _version(av) < (19,) else {}
     try:
         container = av.open(as_file(data), "r", container_options=_HEADERS_ONLY if stated else _OPTIONS, **lenient)
     except (av.FFmpegError, OSError):

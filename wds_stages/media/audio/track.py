@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import Problem, unreadable
-from ...core.extras import need
 from ...core.file_slice import Encoded
 from ...core.shape import Array
-from ..container import open_stream, packets_of
+from ..container import open_stream, packets_of, pyav
 from .recording import RUN_SECONDS, WARM_UP_SECONDS, Recording, check_decoded, cut_short, runs
 
 # The codecs whose packets each give their own samples at once, and a decoder that does so. FFmpeg's own for Opus
@@ -26,7 +25,7 @@ class Track(Recording):
     its part. Any other track is decoded whole."""
 
     def __init__(self, data: Encoded) -> None:
-        self._av, self._head = need("av", "audio"), data[:16]
+        self._av, self._head = pyav("audio"), data[:16]
         with open_stream(data, "audio") as stream:
             if stream is None:
                 raise Problem("has a video with no sound; remove it")

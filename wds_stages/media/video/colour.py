@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.extras import need
 from ...core.shape import Array
+from ..container import pyav
 from ..image.placement import Placement
 from ..image.resize import Pixels, render, stored_windows
 from .header import frame_orientation
@@ -33,7 +33,7 @@ class Renderer:
 
     def __init__(self, first: Any, place: Placement, fill: int) -> None:
         self._place, self._fill, self._orientation = place, fill, frame_orientation(first)
-        self._shrink, self._convert = (need("av", "video").video.reformatter.VideoReformatter() for _ in range(2))
+        self._shrink, self._convert = (pyav("video").video.reformatter.VideoReformatter() for _ in range(2))
         self._height, self._width = (window.scaled for window in stored_windows(place, self._orientation))
         # FFmpeg reads all untagged video as BT.601. Players go by its size, and this is mpv's rule.
         high_definition = first.width >= 1280 or first.height > 576
@@ -42,7 +42,9 @@ class Renderer:
         self._transfer, self._wide = first.color_trc, first.color_primaries in (_BT2020, _UNSPECIFIED)
         if self._transfer in (_PQ, _HLG):
             warnings.warn(
-                "fit_video tone-maps HDR clips (PQ and HLG) to 8-bit BT.709, dimming highlights", stacklevel=1
+                "fit_video tone-maps HDR clips (PQ and HLG) to 8-bit BT.709, which is many times slower than decoding "
+                "other clips; convert them once beforehand",
+                stacklevel=1,
             )
 
     def __call__(self, frame: Any) -> torch.Tensor:
@@ -50,7 +52,9 @@ class Renderer:
         if self._transfer in (_PQ, _HLG):
             array = tone_mapped(self._rgb(frame, "rgb48le"), self._transfer, self._wide)
         else:
-            array = self._rgb(frame, "rgba")
+            # Four bytes a pixel are quicker to scale, but the FFmpeg of av 18.0 and earlier then leaves the last
+            # columns of some widths unwritten.
+            array = self._rgb(frame, "rgb24" if 0 < frame.width % 16 < 8 else "rgba")
         return render(Pixels(array, extent, self._orientation, channels=3), self._place, fill=self._fill)
 
     def _shrunk(self, frame: Any) -> tuple[Any, tuple[int, int]]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ...core.extras import need
 from ...core.shape import Array
+from ..container import pyav
 from ..image.resize import scale_rows
 
 # The colour planes keep as many rows as the result has, so that they lose no detail that it could show.
@@ -25,7 +25,7 @@ def with_fewer_rows(frame: Any, rows: int) -> Any:
     ):
         return None
     # FFmpeg's quick conversion to RGB takes rows in pairs.
-    result = need("av", "video").VideoFrame(frame.width, rows + rows % 2, form)
+    result = pyav("video").VideoFrame(frame.width, rows + rows % 2, form)
     result.colorspace, result.color_range = frame.colorspace, frame.color_range
     for source, target, extent in zip(planes, result.planes, (frame.height, frame.height / 2, frame.height / 2)):
         scaled = scale_rows(_bytes(source), rows / extent, target.height)
