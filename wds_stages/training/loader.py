@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 
 from ..core.checks import whole
 from ..execution.planned.dataset import PlannedDataset, flattened
-from ..execution.planned.pipes import keeps_count
+from ..execution.planned.pipes import for_stored_fields, keeps_count
 from ..execution.ranks import RankSplitter, detected_size
 from ..execution.stock import caller, warn_of_second_split
 from .feed import Feed, FeedLoader, Packer, parts_of
@@ -87,6 +87,9 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self.pipeline = [self._data_loader(), *state["pipeline"]]
+
+    def append(self, step: Any) -> None:
+        super().append(for_stored_fields(step) if isinstance(self.source, PlannedDataset) else step)
 
     def iterator1(self) -> Iterator[Any]:
         batches = self.progress.timed(self.pipeline[0])

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import io
+import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from webdataset import autodecode, filters
 
+from ...core.errors import Problem, sample_error
 from ...media.arrays.npy import is_npy, npy_view
 from ...media.fields import FieldSpec
 from ...media.kinds import NOT_MEDIA, extension
 from ...sizing.measure import Measure
 
 _BEFORE_STAGE = ("decode", "map", "map_dict", "rename", "to_tuple")
+_PICKLES = ("pkl", "pickle", "pyd")
 _KEEP_COUNT = [getattr(filters, name).f for name in (*_BEFORE_STAGE, "map_tuple")]
 
 
@@ -32,33 +37,60 @@ class _StoredFields(autodecode.Decoder):  # type: ignore[misc]
 
     def decode(self, sample: dict[str, Any]) -> dict[str, Any]:
         stored = {name: value for name, value in sample.items() if isinstance(value, bytes) or name[:2] == "__"}
-        decoded: dict[str, Any] = super().decode(stored)
+        try:
+            decoded: dict[str, Any] = super().decode(stored)
+        except autodecode.DecodingError as error:  # which has no message
+            if not isinstance(problem := error.__cause__, Problem):
+                raise
+            raise sample_error(error.key, error.url, problem.text) from problem
         return decoded if len(stored) == len(sample) else sample | decoded
 
-    def quickened(self) -> _StoredFields:
-        """With our reader of `.npy` files just ahead of webdataset's, which evaluates each header as Python."""
+    def guarded(self) -> _StoredFields:
+        """With `_stored_formats` just ahead of webdataset's own handlers, and so after those that the user gave."""
         stock = autodecode.basichandlers
-        self.handlers: list[Any] = [f for each in self.handlers for f in ([_npy, each] if each is stock else [each])]
+        self.handlers: list[Any] = [
+            f for each in self.handlers for f in ([_stored_formats, each] if each is stock else [each])
+        ]
         return self
 
 
-def _npy(name: str, data: bytes) -> Any:
-    return npy_view(data).copy("K") if name.endswith(".npy") and is_npy(data) else None
+def _stored_formats(name: str, data: bytes) -> Any:
+    """webdataset would run whatever code a pickle names, and evaluates the header of each `.npy` file as Python."""
+    ending = name.rpartition(".")[2]
+    if ending == "npy" and is_npy(data):
+        return npy_view(data).copy("K")
+    if ending == "pth":
+        weights = _weights(data)
+        return data if weights is None else weights  # None would pass the file on to webdataset
+    return data if ending in _PICKLES else None
+
+
+def _weights(data: bytes) -> Any:
+    try:
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise Problem(
+            "has a .pth file that is damaged, or holds objects that only unpickling can load, which could run code; "
+            'if you trust the shards, use .decode(wds.handle_extension("pth", wds.torch_loads))'
+        ) from error
 
 
 def for_stored_fields(step: Any) -> Any:
-    """`.decode(...)` or `wds.decode(...)` in a form that passes over joined columns; any other step as it is."""
+    """`.decode(...)` or `wds.decode(...)` in a form that runs no pickle and passes over joined columns.
+
+    Any other step stays as it is.
+    """
     kind = getattr(step, "f", None)
     if kind is filters.decode.f:
         options = {name: value for name, value in step.kw.items() if name != "handler"}
         handlers = [autodecode.imagehandler(each) if isinstance(each, str) else each for each in step.args]
         return filters.map(
-            _StoredFields(handlers, **options).quickened(), step.kw.get("handler", filters.reraise_exception)
+            _StoredFields(handlers, **options).guarded(), step.kw.get("handler", filters.reraise_exception)
         )
     if kind is filters.map.f and step.args and type(step.args[0]) is autodecode.Decoder:
         decoder: Any = object.__new__(_StoredFields)
         decoder.__dict__ = dict(vars(step.args[0]))
-        return filters.map(decoder.quickened(), *step.args[1:], **step.kw)
+        return filters.map(decoder.guarded(), *step.args[1:], **step.kw)
     return step
 
 
