@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+from typing import Any
 
 from .checks import one_of, whole
 
@@ -44,8 +46,21 @@ def set_limits(**limits: int) -> dict[str, int]:
     """
     checked = {one_of("a limit", name, DEFAULTS): whole(name, value) for name, value in limits.items()}
     before = {name: limit(name) for name in DEFAULTS}
-    os.environ.update({_variable(name): str(value) for name, value in checked.items()})
+    # multiprocessing pickles this dict for each process that it starts without a fork.
+    multiprocessing.current_process()._config["wds_stages_limits"] = _adopt(checked)  # type: ignore[attr-defined]
     return before
+
+
+class _Handover:
+    """Is pickled as the limits of that moment. A fork server's children get only the environment that it began with."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _adopt, ({name: limit(name) for name in DEFAULTS},)
+
+
+def _adopt(limits: dict[str, int]) -> _Handover:
+    os.environ.update({_variable(name): str(value) for name, value in limits.items()})
+    return _Handover()
 
 
 def past(name: str) -> str:
