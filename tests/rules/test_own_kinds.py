@@ -55,11 +55,15 @@ def test_a_subclasss_assign_is_followed(buckets):
     assert {row: batch["__shape__"] for batch in stage(range(200)) for row in batch["rows"]} == expected
 
 
-def test_an_assign_that_would_be_passed_over_is_refused_or_warned_of(tmp_path):
+def test_an_assign_that_would_be_passed_over_is_refused(tmp_path):
     with pytest.raises(ValueError, match="assign_each"):
         ws.bucket_batched(HalvedAspect.for_area([64**2, 128**2], step=16, pick="all"), batch_size=2)
-    with pytest.warns(UserWarning, match="without the assign of HalvedAspect"):
+    with pytest.raises(ValueError, match="without the assign of HalvedAspect"):
         HalvedAspect([(64, 64)]).save(tmp_path / "b.json")
+    assert not (tmp_path / "b.json").exists()
+    named = type("Named", (HalvedAspect,), {"kind": "halved"})([(64, 64)])
+    named.save(tmp_path / "b.json")
+    assert ws.load_buckets(tmp_path / "b.json").assign(Shape(64, 64)) == named.assign(Shape(64, 64)) != Shape(64, 64)
 
 
 class ByLot:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -31,10 +30,9 @@ class Saveable:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write these buckets as JSON, for `load_buckets`."""
         if overrides(self, _KINDS[self.kind], "assign"):
-            warnings.warn(
-                f"{path} will load as {_KINDS[self.kind].__name__}, without the assign of {type(self).__name__}; "
-                "give the subclass a kind of its own, and import it before load_buckets",
-                stacklevel=2,
+            raise ValueError(
+                f"{path} would load as {_KINDS[self.kind].__name__}, without the assign of {type(self).__name__}; "
+                'give the subclass a name of its own, as in kind = "mine", and import it before load_buckets'
             )
         record = {"format": FORMAT, "version": VERSION, "kind": self.kind, **self.arguments()}
         lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())
