@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import datetime
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-import torch.distributed as dist
 import webdataset as wds
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..core.checks import positive, whole
 from ..execution.launchers import local_rank
+from ..execution.planned.agreement import waited_for
 from ..execution.planned.dataset import PlannedDataset, flattened
-from ..execution.ranks import Ranks, has_group
+from ..execution.ranks import Ranks
 from .evaluation import evaluation_loader, for_evaluation
 from .loader import WebLoader
 from .map_style import map_style_loader
-from .weights import sum_over_ranks
 
 Builder: TypeAlias = Callable[..., Any]
 Builders: TypeAlias = Builder | Sequence[Builder] | Mapping[str, Builder]
@@ -35,7 +32,6 @@ _SPLITS = {
     "predict": ("predict",),
 }
 _WORKER_OPTIONS = ("persistent_workers", "prefetch_factor", "multiprocessing_context")
-_FOR_EVER = datetime.timedelta(days=365)
 
 
 class DataModule:
@@ -81,16 +77,9 @@ class DataModule:
 
     def prepare_data(self) -> None:
         """Builds the indexes, once on each node. Call it on every rank; the others wait, however long it takes."""
-        failed = True
-        with _patient_group() as group:
-            try:
-                if local_rank() == 0:
-                    self._build_indexes()
-                failed = False
-            finally:
-                failures = sum_over_ranks(failed, group)
-        if failures:
-            raise RuntimeError(f"prepare_data failed on {failures:.0f} other rank(s); see their errors")
+        with waited_for("prepare_data"):
+            if local_rank() == 0:
+                self._build_indexes()
 
     def setup(self, stage: str | None = None) -> None:
         """Calls the builders: for "fit", "validate", "test" or "predict", or all of them."""
@@ -168,17 +157,6 @@ class DataModule:
 def loader_options(num_workers: int, **options: Any) -> dict[str, Any]:
     """A DataLoader's keywords, less those that it refuses when it has no workers."""
     return {k: v for k, v in options.items() if num_workers or k not in _WORKER_OPTIONS} | {"num_workers": num_workers}
-
-
-@contextlib.contextmanager
-def _patient_group() -> Iterator[Any]:
-    """All ranks, in a group with no timeout to speak of. A rank that dies still ends the others' wait."""
-    group = dist.new_group(backend="gloo", timeout=_FOR_EVER) if has_group() else None
-    try:
-        yield group
-    finally:
-        if group is not None:
-            dist.destroy_process_group(group)
 
 
 def _prepare(dataset: Any) -> None:

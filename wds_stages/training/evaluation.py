@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from ..execution.ranks import detected_size, has_group
 from ..execution.stages import evaluation_steps
 from .loader import WebLoader
 from .streamed_progress import StreamedProgress
-from .weights import sum_over_ranks
+from .weights import group_device, sum_over_ranks
 
 
 def for_evaluation(dataset: Any) -> Any:
@@ -54,7 +55,9 @@ def even_steps(batches: Iterable[Any]) -> Iterator[Any]:
             return
         if first and having < dist.get_world_size():  # some rank has no batch of its own to repeat
             offered: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(offered, batch)
+            device = group_device()
+            with getattr(torch, device.type).device(device) if device.type != "cpu" else contextlib.nullcontext():
+                dist.all_gather_object(offered, batch)
             last = next(each for each in offered if each is not None)
         first = False
         if batch is not None:

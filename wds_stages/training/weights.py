@@ -9,24 +9,39 @@ from typing import Any, TypeAlias, overload
 import torch
 import torch.distributed as dist
 
+from ..execution.launchers import local_rank
 from ..execution.ranks import has_group
 
 Batch: TypeAlias = Mapping[str, Any]
 
 
-def sum_over_ranks(value: float, group: Any = None) -> float:
+def group_device(group: Any = None, beside: torch.device | None = None) -> torch.device:
+    """Where this rank's tensors must lie for a collective. `beside` is a device that the caller is known to use.
+
+    A bare "cuda" would be GPU 0 on every rank, unless the script has called `set_device`.
+    """
+    # Such as "cpu:gloo,cuda:nccl". NCCL alone reduces only on the GPU.
+    kinds = [part.partition(":")[0] for part in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    for known in (getattr(group or dist.group.WORLD, "bound_device_id", None), beside):
+        if known is not None and known.type == kinds[0] and known.index is not None:
+            return known
+    devices = getattr(torch, kinds[0])
+    return torch.device(kinds[0], devices.current_device() or local_rank() % devices.device_count())
+
+
+def sum_over_ranks(value: float, group: Any = None, beside: torch.device | None = None) -> float:
     if not has_group():
         return value
-    # Such as "cpu:gloo,cuda:nccl". NCCL alone reduces only on the GPU.
-    devices = [part.partition(":")[0] for part in dist.get_backend_config(group).split(",")]
-    total = torch.tensor([value], dtype=torch.float64, device="cpu" if "cpu" in devices else devices[0])
+    total = torch.tensor([value], dtype=torch.float64, device=group_device(group, beside))
     dist.all_reduce(total, group=group)
     return float(total)
 
 
-def mean_factor(count: float, group: Any = None) -> float:
+def mean_factor(count: float, group: Any = None, beside: torch.device | None = None) -> float:
     """What makes DDP's mean of the ranks' sums a mean over all their items, of which this rank has `count`."""
-    total = sum_over_ranks(count, group)
+    total = sum_over_ranks(count, group, beside)
     return (dist.get_world_size(group) if has_group() else 1) / total if total else 0.0
 
 
@@ -62,7 +77,7 @@ def loss_weight(batch: Any, *, counts: Any = None, group: Any = None) -> Any:
     if len(counts) != len(batch):
         raise ValueError(f"for {len(batch)} batches, counts must be a list of {len(batch)}, not of {len(counts)}")
     items = [_real_items(*pair) for pair in zip(batch, counts)]
-    factor = mean_factor(sum(float(each.sum()) for each in items), group)
+    factor = mean_factor(sum(float(each.sum()) for each in items), group, items[0].device if items else None)
     return [each * factor for each in items]
 
 
