@@ -30,6 +30,7 @@ if "TMPDIR" not in os.environ and os.access(_MEMORY, os.W_OK) and shutil.disk_us
 # A proxy on this machine would carry a request past the guard.
 for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
     del os.environ[name]
+loopback.start_log()
 
 
 def pytest_collection_finish():
@@ -39,9 +40,9 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def loopback_only():
-    """The guard's own error may end in a thread, unseen."""
+    """The guard's own error may end in a thread or another process, unseen."""
     yield
-    hosts, loopback.STOPPED[:] = loopback.STOPPED[:], []
+    hosts = loopback.stopped()
     assert not hosts, f"requests were about to go to {hosts}"
 
 

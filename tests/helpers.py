@@ -17,6 +17,7 @@ import webdataset as wds
 from PIL import Image
 
 import wds_stages as ws
+from tests import loopback
 from tests import warm as forks
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -147,9 +148,8 @@ def free_port():
 
 def start(*arguments, cwd=ROOT, warm=False, **environment):
     """Starts `python ARGUMENTS`. `warm` saves the seconds that imports take, for tests that are not about those."""
-    arguments, loopback = list(map(str, arguments)), "lo" if sys.platform == "linux" else "lo0"
-    ours = {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}
-    environment = {**os.environ, **ours, **environment}
+    arguments = list(map(str, arguments))
+    environment = loopback.guarded({**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **environment})
     if warm and sys.platform == "linux":
         return forks.Process(arguments, cwd, environment)
     return subprocess.Popen(

@@ -72,15 +72,16 @@ def test_pictures(cases, way, size):
 
 
 @both_readers
-def test_public_shards_read_as_webdataset_reads_them(way):
+def test_public_shards_read_as_webdataset_reads_them(way, tmp_path):
     public = shared("data/public")
+    before, options = sorted(public.rglob("*")), {"index_dir": tmp_path} if way == "planned" else {}
     for name, answer in json.loads((public / "answers.json").read_text()).items():
         if "samples" in answer:
             stock = wds.DataPipeline(wds.SimpleShardList(str(public / name)), wds.tarfile_to_samples())
-            ours = list(READERS[way]([public / name]))
+            ours = list(READERS[way]([public / name], **options))
             assert len(ours) == answer["samples"]
             assert ours == list(stock)
-    assert not list(public.glob("*/*.wsidx"))
+    assert sorted(public.rglob("*")) == before
 
 
 def test_public_exif_pictures():
