@@ -67,12 +67,20 @@ def test_each_kind_of_fault_is_listed_and_the_printed_recipe_leaves_them_out(che
         samples[row][field] = data
     del samples[38]["jpg"]
     urls = write_samples("shards", samples, 2)
-    code, output, rows = check("shards", "--workers", workers)
+    code, output, rows = check("shards", "--workers", workers, "--size", "jpg")
     bad = ["0003", "0009", "0017", "0021", "0038"]
     assert (code, [row["key"] for row in rows]) == (1, bad)
     assert [Path(row["bad_shard"]).name for row in rows] == ["part-000.tar"] * 3 + ["part-001.tar"] * 2
     assert "sample 0009 in" in output and "web page" in output and ".join(" in output
     assert sorted(real_keys(left_by_the_recipe(output, urls)) + bad) == all_keys(40)
+
+
+def test_samples_with_no_image_or_with_two_are_sound(check):
+    samples = image_samples(9)
+    samples[2], samples[5]["mask.png"] = {"txt": b"text alone"}, encode(noise(4, 4), "PNG")
+    assert check(*write_samples("shards", samples)) == (0, "checked 9 samples in 1 shards: 0 bad\n", None)
+    samples[5]["mask.png"] = samples[5]["mask.png"][:-30]
+    assert [row["key"] for row in check(*write_samples("cut", samples))[2]] == ["0005"]
 
 
 @pytest.mark.parametrize("key", ["0", "\udcff\x1b[2J"], ids=["in both shards", "not text"])
@@ -147,7 +155,8 @@ def test_real_sound_and_video_pass_whole_and_fail_with_a_hole(check):
 def test_the_odd_shards_with_known_answers(check, tmp_path):
     run(shared("cases/make_cases.py"), tmp_path, warm=True)
     for name, case in json.loads(Path("expected.json").read_text()).items():
-        code, output, rows = check(*case["shards"], "--workers", 1)
+        # A sample is bad for its lack of an image only when one is asked for.
+        code, output, rows = check(*case["shards"], "--workers", 1, *["--size=jpg"] * (name == "bad_no_image"))
         bad = [sample["key"] for sample in case["samples"] if sample["bad"]]
         assert ([row["key"] for row in rows or ()], code) == (bad, bool(bad or case["damaged"])), (name, output)
 

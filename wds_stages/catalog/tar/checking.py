@@ -84,7 +84,6 @@ def _bad_samples(entry: Entry, positions: range, stated: Sequence[Measure]) -> I
     shard, index = Shard(entry.url, entry.options, entry.stamp["version"]), load_index(entry)
     columns = {measure: SizeColumn.read(index, measure) for measure in DEFAULT_COLUMNS}
     sizes = {measure: column.sizes for measure, column in columns.items()}
-    usual = min(columns.values(), key=lambda column: len(column.problems)).problems
     with shard.open_file(1) if _in_place(entry) else open_copy(shard, entry.stamp) as file:
         for position in positions:
             try:
@@ -92,12 +91,10 @@ def _bad_samples(entry: Entry, positions: range, stated: Sequence[Measure]) -> I
                 for name, data in sample.items():
                     _decode(name, data)
                 sample |= {"__key__": index.key(position), "__url__": shard.name}
-                measured = [measure for measure, column in columns.items() if position not in column.problems]
-                for measure in measured:
-                    _compare(measure(sample), sizes[measure][position])
-                # A sample with no media is at fault only among others that have some.
-                if not (measured or stated) and 2 * len(usual) <= len(index):
-                    raise Problem(usual[position])
+                # Which fields a sample must have is for `stated` to say: one with no image, or with two, is sound.
+                for measure, column in columns.items():
+                    if position not in column.problems:
+                        _compare(measure(sample), sizes[measure][position])
                 for measure in stated:
                     _bear_out(measure, sample)
             except NOT_THE_SAMPLE:
