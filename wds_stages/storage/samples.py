@@ -20,6 +20,7 @@ from ..core.factory import Made, factory
 from ..core.failures import Failures
 from .remote import forget_listings
 from .shard import Shard
+from .swap import refuse_unfinished
 from .tar import DamageError, Member, follow, is_note, may_belong, split_name, walk
 
 # Keys are remembered to notice one that comes back. So that memory does not grow with the shard, only
@@ -33,10 +34,11 @@ class TarSamples(Made):
     options: Mapping[str, Any]
 
     def __call__(self, shards: Iterable[Any]) -> Iterator[dict[str, Any]]:
-        failures = Failures(self.handler)
+        failures, swaps = Failures(self.handler), dict[str, dict[str, str]]()
         forget_listings()
         for item in shards:
             shard = Shard(os.fspath(item["url"] if isinstance(item, Mapping) else item), self.options)
+            refuse_unfinished([shard.path] if shard.path else [], swaps)
             for sample in _samples(shard):
                 if type(sample) is dict:
                     failures.succeeded()

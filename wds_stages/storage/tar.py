@@ -9,6 +9,7 @@ from zlib import adler32
 
 from ..core.errors import ShardError
 from ..core.limits import limit, past
+from .swap import NOTICE
 
 BLOCK = 512
 _ZEROS = bytes(BLOCK)
@@ -206,6 +207,8 @@ def _what_it_is(head: bytes) -> str:
         return "it is empty (0 bytes); download or write it again"
     if text.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer; fetch the data with `git lfs pull`"
+    if head.startswith(NOTICE):
+        return "a write was stopped as it replaced these shards; run `wds-stages write --finish PATTERN` where it ran"
     if text.startswith((b"<", b"{")):
         return "it is a web page (HTML) or a server's error message; check your access, and download it again"
     if head.startswith(b"PK\x03\x04"):

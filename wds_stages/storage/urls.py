@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import glob
-import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 from urllib.parse import unquote, urlparse
 
 from braceexpand import braceexpand
 
-from ..core.errors import ShardError
+from ..core.errors import OutageError, ShardError
 from ..core.naming import shown
-from .remote import file_system, forget_listings, located, retrying
+from .remote import RemoteFile, file_system, forget_listings, located, matching, retrying, with_start_of
+from .splits import Groups, energon_splits, refuse_several
+from .swap import INDEX_SUFFIX as INDEX_SUFFIX
+from .swap import refuse_unfinished
 
 Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-INDEX_SUFFIX = ".wsidx"
 _SHARD_NAME = re.compile(r"[^.].*\.(tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 
 
@@ -47,6 +50,7 @@ def expand(urls: Urls, options: Mapping[str, Any]) -> list[str]:
                 found += _listed(url, options)
     if not found:
         raise ShardError("no shards were given; pass a path, a brace pattern, a glob, a folder or a URL")
+    refuse_unfinished(filter(None, map(local_path, found)), {})
     return found
 
 
@@ -55,7 +59,7 @@ def _listed(url: str, options: Mapping[str, Any]) -> list[str]:
     if path is not None:
         path = os.path.expanduser(path)
         if os.path.isdir(path):
-            names = _in_folder(url, lambda pattern: glob.glob(os.path.join(glob.escape(path), pattern), recursive=True))
+            names = _in_folder(url, lambda pattern: glob.glob(os.path.join(glob.escape(path), pattern)), options)
         elif not os.path.exists(path) and re.search(r"[*?\[]", path):
             names = glob.glob(path, recursive=True)
         else:
@@ -63,9 +67,9 @@ def _listed(url: str, options: Mapping[str, Any]) -> list[str]:
     elif location.startswith("pipe:"):
         return [url]
     elif "*" in (location.partition("?")[0] if location.startswith("http") else location):
-        names = _matches(location, options)
+        names = matching(location, options)
     elif location.endswith("/") or _is_folder(location, options):
-        names = _in_folder(url, lambda pattern: _matches(f"{location.rstrip('/')}/{pattern}", options))
+        names = _in_folder(url, lambda pattern: matching(f"{location.rstrip('/')}/{pattern}", options), options)
     else:
         return [url]
     names = sorted(_as_typed(name, url, location) for name in names if not name.endswith(INDEX_SUFFIX))
@@ -74,16 +78,11 @@ def _listed(url: str, options: Mapping[str, Any]) -> list[str]:
     return names
 
 
-def _matches(pattern: str, options: Mapping[str, Any]) -> list[str]:
-    system = file_system(pattern, options)
-    system.invalidate_cache()
-    return [system.unstrip_protocol(name) for name in retrying(pattern, lambda: system.glob(pattern))]
-
-
-def _in_folder(url: str, matches: Callable[[str], list[str]]) -> list[str]:
+def _in_folder(url: str, matches: Callable[[str], list[str]], options: Mapping[str, Any]) -> list[str]:
     """A folder's own shards or, for a dataset's root, those of the one folder under it that has any."""
     for pattern in ("*", "*/*", "*/*/*"):
-        names = [name for name in matches(pattern) if _SHARD_NAME.match(name.rpartition("/")[2])]
+        listed = sorted(matches(pattern))
+        names = [name for name in listed if _SHARD_NAME.match(name.rpartition("/")[2])]
         folders = sorted({"/".join(name.split("/")[-1 - pattern.count("/") : -1]) for name in names})
         if len(folders) > 1:  # they may be train/ and test/
             root = shown(url).rstrip("/")
@@ -93,14 +92,37 @@ def _in_folder(url: str, matches: Callable[[str], list[str]]) -> list[str]:
                 f"as in {root}/{pattern}.tar"
             )
         if names:
+            inside = ["/".join(name.split("/")[-1 - pattern.count("/") :]) for name in names]
+            beside = [name.rpartition("/")[2] for name in listed]
+            energon = _energon(names[0].removesuffix(f"/{inside[0]}"), inside, options)
+            refuse_several(shown(url).rstrip("/"), inside, beside, energon)
             break
     return names
 
 
+def _energon(root: str, shards: list[str], options: Mapping[str, Any]) -> Groups | None:
+    """Its list of splits lies in a dataset's root, which may be above a local folder of shards."""
+    read, own = partial(_contents, options=options), local_path(root)
+    for top in [] if own is None else [path := Path(own).absolute(), *path.parents[:2]]:
+        below = [(path / shard).relative_to(top).as_posix() for shard in shards]
+        if (groups := energon_splits(str(top), below, read)) is not None:
+            back = dict(zip(below, shards))
+            return {name: [back[shard] for shard in group] for name, group in groups.items()}
+    return energon_splits(root, shards, read) if own is None else None
+
+
+def _contents(url: str, options: Mapping[str, Any]) -> bytes | None:
+    try:
+        return RemoteFile(url, options).whole() if (path := local_path(url)) is None else Path(path).read_bytes()
+    except OutageError:
+        raise
+    except (ShardError, OSError):
+        return None
+
+
 def _as_typed(name: str, url: str, location: str) -> str:
     """Takes GOPEN_REWRITE back out of a listed name, since it is applied again when the shard is opened."""
-    same = len(list(itertools.takewhile(bool, map(str.__eq__, url[::-1], location[::-1]))))
-    typed = url[: len(url) - same] + name.removeprefix(location[: len(location) - same])
+    typed = with_start_of(url, location, name)
     return typed if url != location and located(typed) == name else name
 
 

@@ -24,11 +24,11 @@ def located(url: str) -> str:
 
 
 def _kept_transport(location: str, options: Mapping[str, Any]) -> Transport:
+    return kept("transport", location, options, lambda: _transport(location, options))
+
+
+def _transport(location: str, options: Mapping[str, Any]) -> Transport:
     scheme = location.partition("://")[0]
-    return kept("transport", scheme, options, lambda: _transport(scheme, options))
-
-
-def _transport(scheme: str, options: Mapping[str, Any]) -> Transport:
     if scheme in ("http", "https"):
         need("requests", "remote")
         from .http import Http
@@ -38,7 +38,7 @@ def _transport(scheme: str, options: Mapping[str, Any]) -> Transport:
         # Options that only aiohttp knows, such as a connector or an SSL context, leave the reading to it.
         if set(merged) - {"client_kwargs"} <= Http.OPTIONS and isinstance(merged.get("ssl", True), bool):
             return Http(merged)
-    system = file_system(scheme, options)
+    system = file_system(location, options)
     if scheme == "hf" and hasattr(system, "endpoint"):
         need("requests", "remote")
         from .hub import Hub

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import ssl
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,8 +22,14 @@ _PASSING = frozenset({408, 425, 429, 499, *range(500, 600)})
 
 class _Patience(Retry):
     def sleep(self, response: Any = None) -> None:
-        """Never less than Retry-After, and growing even where that does not."""
-        pause(len(self.history), (response is not None and self.get_retry_after(response)) or 0)
+        """Never less than the server asks for, and growing even where that does not."""
+        pause(len(self.history), 0 if response is None else max(self.get_retry_after(response) or 0, _reset(response)))
+
+
+def _reset(response: Any) -> int:
+    """The seconds until the quotas that are used up are renewed, from a header such as `RateLimit: "api";r=0;t=55`."""
+    quotas = (dict(re.findall(r";\s*(\w+)\s*=\s*(\d+)", q)) for q in response.headers.get("RateLimit", "").split(","))
+    return max((int(quota.get("t", 0)) for quota in quotas if quota.get("r") == "0"), default=0)
 
 
 # urllib3 logs each retry with its URL, signature and all.
@@ -113,11 +120,14 @@ class Http(Transport):
         return request
 
     def _get(self, url: str, version: str, **headers: str) -> requests.Response:
+        return self._send(lambda: self._request(url, headers | self._conditions(version)), version)
+
+    def _send(self, prepare: Callable[[], requests.PreparedRequest], version: str) -> requests.Response:
         self._adapter.max_retries = _Patience(
             limit("request_attempts") - 1, status_forcelist=_PASSING, raise_on_status=False
         )
         try:
-            request = self._request(url, headers | self._conditions(version))
+            request = prepare()
             answer = self._session.send(request, timeout=self._timeout, **self._settings_for(str(request.url)))
         except (requests.exceptions.InvalidURL, requests.TooManyRedirects) as error:
             raise FileNotFoundError(error) from None

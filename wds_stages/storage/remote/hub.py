@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+import threading
+from functools import partial
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import requests
@@ -10,13 +13,21 @@ from huggingface_hub import hf_hub_url
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from .http import Http
-from .transport import Status
+from .transport import LockedOut, Status
+
+
+class _Resolved(NamedTuple):
+    version: str
+    request: requests.PreparedRequest  # the last of the redirects
+    pinned: bool  # whether it names the blob itself, in a store with ETags of its own
 
 
 class Hub(Http):
     def __init__(self, system: Any) -> None:
         super().__init__({"headers": build_hf_headers(token=system.token)})
         self._system = system
+        self._resolved: dict[str, _Resolved] = {}
+        self._resolving: dict[str, threading.Lock] = {}
 
     def status(self, url: str) -> Status:
         status = super().status(url)
@@ -26,6 +37,19 @@ class Hub(Http):
     def forget(self) -> None:
         super().forget()
         self._system.invalidate_cache()
+
+    def _get(self, url: str, version: str, **headers: str) -> requests.Response:
+        """The Hub rations its `/resolve/` requests. The address that one leads to serves any range until it expires."""
+        if (known := self._resolved.get(url)) and version and version == known.version:
+            with contextlib.suppress(PermissionError, FileNotFoundError, LockedOut):  # it has expired
+                return self._send(partial(_again, known.request, headers), "" if known.pinned else version)
+        with self._resolving.setdefault(url, threading.Lock()):
+            if not version or self._resolved.get(url) is known:
+                answer = super()._get(url, version, **headers)
+                pinned = any("X-Linked-Etag" in each.headers for each in answer.history)
+                self._resolved[url] = _Resolved(self._version(answer) or version, answer.request, pinned)
+                return answer
+        return self._get(url, version, **headers)  # another thread has just resolved it
 
     def _version(self, answer: requests.Response) -> str:
         """The blob's id, as in the Hub's own cache: a large file's SHA-256, which the redirect tells, else git's."""
@@ -44,3 +68,11 @@ class Hub(Http):
                 place.repo_id, place.path_in_repo, repo_type=place.repo_type, revision=place.revision, endpoint=endpoint
             )
         return super()._request(address, headers)
+
+
+def _again(request: requests.PreparedRequest, headers: dict[str, str]) -> requests.PreparedRequest:
+    """For another range. The redirect has already taken our token off a request to another server."""
+    request = request.copy()
+    request.headers.pop("Range", None)
+    request.headers.update(headers)
+    return request

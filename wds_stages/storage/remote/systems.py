@@ -9,20 +9,24 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from ...core.extras import need
-from .transport import CONNECTIONS, PIECE_BYTES, Busy, LockedOut, Replaced, Status, Transport, Write
+from .transport import CONNECTIONS, PIECE_BYTES, Busy, LockedOut, Replaced, Status, Transport, Write, retrying
 
 T = TypeVar("T")
 
 _VERSIONS = ("blob_id", "ETag", "etag", "generation", "mtime", "created")
+# One client of these serves every URL. For the rest, such as hdfs and sftp, the URL says which server to connect to.
+_ANY_HOST = ("http", "https", "s3", "s3a", "hf")
 
 # Clients are never dropped: one collected in a forked worker would close its parent's connections.
 CLIENTS: dict[tuple[int, str, str, str], Any] = {}
 _MAKING: dict[int, threading.RLock] = {}
 
 
-def kept(kind: str, scheme: str, options: Mapping[str, Any], make: Callable[[], T]) -> T:
-    """This process's one client of a kind, for this scheme and these options."""
-    key = (os.getpid(), kind, scheme, json.dumps(dict(options), sort_keys=True, default=repr))
+def kept(kind: str, url: str, options: Mapping[str, Any], make: Callable[[], T]) -> T:
+    """This process's one client of a kind, for this URL's server and these options."""
+    scheme, _, rest = url.partition("://")
+    server = scheme if scheme in _ANY_HOST else f"{scheme}://{rest.partition('/')[0]}"
+    key = (os.getpid(), kind, server, json.dumps(dict(options), sort_keys=True, default=repr))
     with _MAKING.setdefault(os.getpid(), threading.RLock()):
         if key not in CLIENTS:
             CLIENTS[key] = make()
@@ -31,11 +35,34 @@ def kept(kind: str, scheme: str, options: Mapping[str, Any], make: Callable[[], 
 
 
 def file_system(url: str, options: Mapping[str, Any]) -> Any:
+    return kept("file system", url, options, lambda: _file_system(url, options))
+
+
+def matching(pattern: str, options: Mapping[str, Any]) -> list[str]:
+    """The URLs that a glob matches now."""
+    system = file_system(pattern, options)
+    system.invalidate_cache()
+    names = retrying(pattern, lambda: system.glob(pattern))
+    if pattern.partition("://")[0] in _ANY_HOST:
+        return [system.unstrip_protocol(name) for name in names]
+    # A file system lists its own paths, which lack the host, the port and the user.
+    path = need("fsspec.core", "remote").strip_protocol(pattern)
+    return [with_start_of(pattern, path, name) for name in names]
+
+
+def with_start_of(url: str, other: str, name: str) -> str:
+    """`url` and `other` are two forms of one address that end alike. Gives `name`, which is like the second, as the
+    first would have it.
+
+    >>> with_start_of("hdfs://named/data/*.tar", "/data/*.tar", "/data/0.tar")
+    'hdfs://named/data/0.tar'
+    """
+    same = len(os.path.commonprefix([url[::-1], other[::-1]]))  # noqa: RUF071
+    return url[: len(url) - same] + name.removeprefix(other[: len(other) - same])
+
+
+def _file_system(url: str, options: Mapping[str, Any]) -> Any:
     scheme = url.partition("://")[0]
-    return kept("file system", scheme, options, lambda: _file_system(scheme, options))
-
-
-def _file_system(scheme: str, options: Mapping[str, Any]) -> Any:
     if scheme in ("http", "https"):
         need("aiohttp", "remote")
         options = {**options, "client_kwargs": {"trust_env": True, **options.get("client_kwargs", {})}}
@@ -51,7 +78,9 @@ def _file_system(scheme: str, options: Mapping[str, Any]) -> Any:
     # Older fsspec keeps its event loop over a fork, without the thread that ran it, so every call would hang.
     if asyn.iothread[0] is not None and not asyn.iothread[0].is_alive():
         asyn.reset_lock()
-    return fsspec.filesystem(scheme, **options)
+    if scheme in _ANY_HOST:
+        return fsspec.filesystem(scheme, **options)
+    return fsspec.core.url_to_fs(url, **options)[0]
 
 
 class Files(Transport):
