@@ -13,8 +13,10 @@ import webdataset as wds
 import wds_stages as ws
 from tests.helpers import Collect, all_keys, image_samples, image_stage, npy, real_keys, write_samples
 from tests.servers import http_server
-from wds_stages.catalog.choose.table import batches, building, lookup
+from wds_stages.catalog.choose.table import building, lookup
+from wds_stages.catalog.choose.table.match import Match
 from wds_stages.catalog.values import ArrowValues, Text
+from wds_stages.storage import tables
 
 COUNT = 12
 ROWS = [
@@ -72,7 +74,7 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_files_as_they_are_saved_give_the_same_fields(urls, tmp_path, name, monkeypatch):
-    monkeypatch.setattr(batches, "ROWS", 5)
+    monkeypatch.setattr(tables, "ROWS", 5)
     (tmp_path / name).write_bytes(FILES[name])
     found = joined(ws.IndexedShards(urls).join(tmp_path / name))
     assert found == ROWS and list(map(type, found[0].values())) == [str, str, float, int, bool]
@@ -171,7 +173,7 @@ def test_a_sample_with_no_row(urls):
     assert joined(shards.join(rows, missing="none").where("rating IS NULL")) == [
         dict.fromkeys(ROWS[0]) | {"key": "0005"}
     ]
-    with pytest.raises(ws.SampleError, match="whose first key is '0'"):
+    with pytest.raises(ws.SampleError, match="its first key is '0'"):
         len(shards.join(pa.table({"key": range(COUNT)})))
     with pytest.warns(UserWarning, match="none of the first .* first key is '0', and theirs is '0000'"):
         assert len(shards.join(pa.table({"key": range(COUNT), "n": range(COUNT)}), missing="none")) == COUNT
@@ -201,13 +203,13 @@ def test_a_state_is_refused_for_other_samples_but_not_for_other_captions(urls, t
         ("a.csv", "key,txt\n0001,a\n0002,b\n0001,a\n", "has the key '0001' twice"),
         ("a.csv", "id,txt\n0001,a\n", "no column 'key': it begins 'id,txt'"),
         ("a.csv", "key,txt,txt\n0001,a,b\n", "two columns named 'txt'"),
-        ("a.csv", "key,txt\n0001,a cat, asleep\n", "line 2, has more cells"),
-        ("a.csv", 'key,txt\n0001,"a cat\n0002,a dog\n', "line 3, is not CSV"),
+        ("a.csv", "key,txt\n0001,a cat, asleep\n", "line 2 of .* has more cells"),
+        ("a.csv", 'key,txt\n0001,"a cat\n0002,a dog\n', "line 3 of .* is not CSV"),
         ("a.csv", "key,txt\n,a cat\n", "a row with no 'key'"),
         ("a.csv", "key;n\n0001;1,200\n", "'1,200', which may be thousands or decimals"),
         ("a.csv", "key,txt\n", "has no rows"),
         ("a.csv", "key,txt\n0001,café\n".encode("cp1252"), "save it as UTF-8. In Excel .*CSV UTF-8"),
-        ("a.jsonl", '{"key": "1"}\n{"key": ', "line 2, is not JSON"),
+        ("a.jsonl", '{"key": "1"}\n{"key": ', "line 2 of .* is not valid JSON"),
         ("a.jsonl", '{"key": 1.5}', "keys of type double"),
         ("a.parquet", "key\n", "a.parquet cannot be read"),
         ("a.xlsx", "key\n", "files that end in"),
@@ -234,12 +236,12 @@ def test_a_table_is_read_once_and_never_held_whole(tmp_path, monkeypatch):
     keys = pa.array(np.arange(200_000)).cast(pa.string())
     pq.write_table(pa.table({"key": keys, "n": np.arange(len(keys))}), tmp_path / "big.parquet")
     tracemalloc.start()
-    lookup.Table(tmp_path / "big.parquet", "key", {})
+    lookup.Table(tmp_path / "big.parquet", Match(), {})
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 16 * len(keys)  # which the hashes and places alone would take
     monkeypatch.setattr(lookup, "build", None)
-    before, big = pa.total_allocated_bytes(), lookup.Table(os.fspath(tmp_path / "big.parquet"), "key", {})
+    before, big = pa.total_allocated_bytes(), lookup.Table(os.fspath(tmp_path / "big.parquet"), Match(), {})
     assert big.records(["199999", "0199999"]) == [{"n": 199_999}, None]
     assert pa.total_allocated_bytes() - before < 100_000
     assert (big.column("n", big.find(ArrowValues(keys).text())).to_numpy() == np.arange(len(keys))).all()
@@ -247,20 +249,22 @@ def test_a_table_is_read_once_and_never_held_whole(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["wide.parquet", "wide.csv", "wide.jsonl"])
 def test_large_rows_are_read_a_few_at_a_time(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(batches, "BYTES", 10_000)
+    monkeypatch.setattr(tables, "BYTES", 10_000)
     rows = [{"key": str(row), "txt": f"{row} " * 500} for row in range(100, 200)]
     pq.write_table(table(rows), tmp_path / "wide.parquet")
     (tmp_path / "wide.csv").write_text("key,txt\n" + "".join("{key},{txt}\n".format(**row) for row in rows))
     (tmp_path / "wide.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    wide = lookup.Table(tmp_path / name, "key", {})
+    wide = lookup.Table(tmp_path / name, Match(), {})
     assert wide._mapped.rows.num_record_batches >= 20
     assert wide.records(["150"]) == [{"txt": "150 " * 500}]
 
 
 def test_stray_spaces_and_cells_that_are_no_numbers(tmp_path):
     (path := tmp_path / "rated.csv").write_text("key,lang,a,b\nx,en ,\N{MINUS SIGN}1.5,1\ny,de,2 ,#DIV/0!\nz,de,3,3\n")
-    with pytest.warns(UserWarning, match="column 'b' is mostly numbers, but is read as text because of '#div/0!'"):
-        assert lookup.Table(path, "key", {}).records(["x"]) == [{"lang": "en", "a": -1.5, "b": "1"}]
+    with pytest.warns(
+        UserWarning, match="column 'b' of .* is mostly numbers, but is read as text because of '#div/0!'"
+    ):
+        assert lookup.Table(path, Match(), {}).records(["x"]) == [{"lang": "en", "a": -1.5, "b": "1"}]
 
 
 @pytest.mark.parametrize("block_size", [None, 5])
@@ -290,6 +294,6 @@ def test_keys_with_one_hash_are_told_apart(monkeypatch):
 
     for module in (building, lookup):
         monkeypatch.setattr(module, "hash_keys", weak)
-    rows = lookup.Table(pa.table({"key": ["a", "b"], "n": [1, 2]}), "key", {})
+    rows = lookup.Table(pa.table({"key": ["a", "b"], "n": [1, 2]}), Match(), {})
     assert rows.records(["b", "a", "aa"]) == [{"n": 2}, {"n": 1}, None]
     assert rows.find(Text.of(["b", "aa"])).tolist() == [1, -1]

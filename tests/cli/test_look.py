@@ -101,6 +101,11 @@ def test_csv_as_people_save_it(data, tmp_path):
     assert list(read_sizes(tmp_path / "s.csv")) == [(30, 1200, 1), (50, 40, 1)]
 
 
+def test_csv_with_stray_quotes_and_leading_zeros(tmp_path):
+    (tmp_path / "s.tsv").write_text('sentence\tduration\n"Go\t01.5\non\t2\nnow"\t003\n')
+    assert read_sizes(tmp_path / "s.tsv").length.tolist() == [1.5, 2, 3]
+
+
 def test_csv_with_decimal_commas(tmp_path):
     (tmp_path / "s.csv").write_bytes(b"duration\n1,5\n2,125\n1.200,5\n")
     assert read_sizes(tmp_path / "s.csv").length.tolist() == [1.5, 2.125, 1200.5]

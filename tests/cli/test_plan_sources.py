@@ -44,3 +44,9 @@ def test_it_makes_a_runs_counts_ahead(folders, capsys, monkeypatch):
     stage = ws.bucket_batched(ws.LengthBuckets(), batch_size=16)
     steps = len(ws.IndexedShards(folders[0], block_size=50, rank=0, world_size=2).compose(stage))
     assert (report["blocks"], report["samples"], report["steps"], len(loaded)) == (6, 300, steps, 1)
+
+
+def test_a_join_on_the_shard_and_the_key(folders, capsys, tmp_path):
+    (table := tmp_path / "t.csv").write_text("shard,key,n\na/part-000.tar,0001,1\nb/part-000.tar,0001,2\n")
+    options = ["--join", str(table), "--missing=drop", "--buckets=length:9"]
+    assert plan(capsys, *folders, *options, "--on=shard,key", "--to=url,key", "--where=n = 2")["samples"] == 1

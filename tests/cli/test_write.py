@@ -1,8 +1,11 @@
 import json
 import os
 import resource
+import shutil
 import unicodedata
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import safetensors.torch
 import torch
@@ -213,3 +216,111 @@ def test_a_sample_that_would_not_read_back_stops_the_write(tmp_path, samples, me
     with pytest.raises(ws.SampleError, match=message):
         ws.write_shards(samples, tmp_path / "s-%d.tar")
     assert os.listdir(tmp_path) == []
+
+
+def test_a_key_follows_from_the_files_path(write, tmp_path):
+    def keys_and_validation(samples):
+        keys = {name: sample["__key__"] for name, sample in samples.items()}
+        return keys, {json.loads(s["json"])["source"] for s in ws.IndexedShards(tmp_path / "out").split(0.6, 0.4)[1]}
+
+    keys, validation = keys_and_validation(write(pictures(30) | {"cats/1.jpg": encode(noise(4, 4))}))
+    assert keys["cats/1.jpg"] == "669481053745912928"
+    assert all(str(int(key)) == key and int(key) < 2**63 for key in keys.values()) and len(set(keys.values())) == 31
+    (tmp_path / "in/a/02.jpg").unlink()
+    del keys["a/02.jpg"]
+    assert keys_and_validation(write({}, "--overwrite", "--seed=5")) == (keys, validation - {"a/02.jpg"})
+    assert folder.key_for("café.jpg") == folder.key_for(unicodedata.normalize("NFD", "café.jpg"))
+
+
+def test_two_files_with_one_key_are_refused(write, monkeypatch, capsys):
+    monkeypatch.setattr(folder, "key_for", lambda name: "1")
+    assert write(pictures(2), status=1) == {}
+    assert "would have one key" in capsys.readouterr().err
+
+
+def test_an_empty_class_keeps_its_number_and_classes_may_be_given(write, tmp_path, capsys):
+    def numbers(*options, **status):
+        return {name[0]: int(sample["cls"]) for name, sample in write(files, "--overwrite", *options, **status).items()}
+
+    files = {"a/1.jpg": encode(noise(4, 4)), "c/deep/1.jpg": encode(noise(4, 4))}
+    (tmp_path / "in/b").mkdir(parents=True)
+    assert numbers() == {"a": 0, "c": 2}
+    assert numbers("--classes", "z, c,y,a") == {"a": 3, "c": 1}
+    (tmp_path / "classes.txt").write_bytes("c\r\nx, y\r\na\r\n".encode("utf-8-sig"))
+    assert numbers("--classes", str(tmp_path / "classes.txt")) == {"a": 2, "c": 0}
+    for classes, message in (("a,b", "c is not among the classes"), ("a,c,a", "'a' twice")):
+        numbers("--classes", classes, status=1)
+        assert message in capsys.readouterr().err
+
+
+LISTED = [
+    {"file_name": "b/01.jpg", "text": 'a "café", at night', "n": 1},
+    {"file_name": "./a/00.jpg", "text": "1984", "n": 0},
+]
+
+
+@pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv", "metadata.parquet"])
+def test_an_imagefolder_keeps_its_metadata(write, tmp_path, capsys, name):
+    pq.write_table(pa.Table.from_pylist(LISTED), tmp_path / "t.parquet")
+    table = {
+        "metadata.jsonl": "\n".join(map(json.dumps, LISTED)).encode(),
+        "metadata.csv": 'File Name;Text;n\r\nb\\01.jpg;"a ""café"", at night";1\r\n./a/00.jpg;1984;0'.encode(
+            "utf-8-sig"
+        ),
+        "metadata.parquet": (tmp_path / "t.parquet").read_bytes(),
+    }[name]
+    samples = write({f"train/{path}": data for path, data in (pictures(3) | {name: table}).items()})
+    assert {path: (s.get("txt", b"").decode(), json.loads(s["json"]).get("n")) for path, s in samples.items()} == {
+        "train/a/00.jpg": ("1984", 0),
+        "train/b/01.jpg": ('a "café", at night', 1),
+        "train/a/02.jpg": ("", None),
+    }
+    assert "1 samples have no row in the metadata" in (output := capsys.readouterr().out) and "neither" not in output
+
+
+def test_each_row_of_metadata_is_a_sample_with_all_the_files_that_it_names(write, tmp_path, capsys):
+    files, table = pictures(3), tmp_path / "in/metadata.jsonl"
+    rows = [{"file_name": "a/00.jpg", "text": text} for text in ("one", "two")]
+    rows += [{"edited_file_name": "a/02.jpg", "file_name": "b/01.jpg", "text": "pair"}, {"file_name": "../gone.jpg"}]
+    write(files | {table.name: "\n".join(map(json.dumps, rows)).encode()})
+    assert "line 4 of" in capsys.readouterr().err
+    samples = list(ws.IndexedShards(tmp_path / "out"))
+    assert sorted((s["txt"], s["jpg"], s.get("edited.jpg")) for s in samples) == [
+        (b"one", files["a/00.jpg"], None),
+        (b"pair", files["b/01.jpg"], files["a/02.jpg"]),
+        (b"two", files["a/00.jpg"], None),
+    ]
+    assert len({sample["__key__"] for sample in samples}) == 3
+    write({table.name: b'{"file_name": "00.jpg"}'}, "--overwrite", status=1)
+    assert "give each row its file's path" in capsys.readouterr().err
+    table.unlink()
+    assert len(write({"metadata.csv": b'LJ001|"Not yet," he said\n'}, "--overwrite")) == 3
+
+
+def test_onetrainers_masks_are_fields(write):
+    image, mask = encode(noise(4, 6)), encode(noise(4, 6), "PNG")
+    files = {"a.jpg": image, "a-masklabel.png": mask, "a-condlabel.png": mask, "b.jpg": image, "c-masklabel.png": mask}
+    assert {name: stored(sample) for name, sample in write(files).items()} == {
+        "a.jpg": {"jpg": image, "masklabel.png": mask, "condlabel.png": mask},
+        "b.jpg": {"jpg": image},
+    }
+
+
+def test_musubi_tuners_caches_are_one_sample_for_each_image_or_window(write, tmp_path):
+    files = {"v1.a_0064x0064_wan.safetensors": b"1", "v1.a_wan_te.safetensors": b"2", "clip_wan_te.safetensors": b"3"}
+    files |= {f"clip_0000{n}-049_0640x0480_wan.safetensors": b"w%d" % n for n in (0, 9)}
+    assert {name: stored(sample) for name, sample in write(files).items()} == {
+        "v1.a_0064x0064_wan.safetensors": {"wan.safetensors": b"1", "wan_te.safetensors": b"2"},
+        "clip_00000-049_0640x0480_wan.safetensors": {"wan.safetensors": b"w0", "wan_te.safetensors": b"3"},
+        "clip_00009-049_0640x0480_wan.safetensors": {"wan.safetensors": b"w9", "wan_te.safetensors": b"3"},
+    }
+    shutil.rmtree(tmp_path / "in")
+    latent = safetensors.torch.save({"latents_1x8x8_bfloat16": torch.ones(16, 1, 8, 8).bfloat16()})
+    files = {"a.jpg": encode(noise(64, 64)), "a_0064x0064_wan.safetensors": latent}
+    write(
+        files | {"a_wan_te.safetensors": safetensors.torch.save({"varlen_t5_bfloat16": torch.ones(5, 3)})},
+        "--overwrite",
+    )
+    stage = ws.bucket_batched(ws.ExactBuckets("CTHW"), batch_size=1)
+    (batch,) = ws.IndexedShards(tmp_path / "out").compose(stage)
+    assert batch["__shape__"] == (8, 8, 1) and batch["wan_te.safetensors"]["varlen_t5_bfloat16"].shape == (1, 5, 3)

@@ -27,7 +27,8 @@ def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     ).add_argument
     add("--where", action="append", default=[], metavar="SQL", help='such as "width >= 512 AND score > 5"')
     add("--join", action="append", default=[], metavar="TABLE", help="Parquet, CSV or JSON Lines: a file or a pattern")
-    add("--on", default="key", help="the tables' column of keys (default: key)")
+    add("--on", default="key", help="the tables' column of keys, or several, as shard,key (default: key)")
+    add("--to", default="key", help="the samples' columns that those match, as uid or url,key (default: key)")
     add("--missing", choices=MISSING, default="error", help="what a sample with no row gets")
     add("--group-by", metavar="FIELD", help="mix a part for each value of this field")
     add = parser.add_argument_group(
@@ -86,7 +87,8 @@ def _chosen(
     if home := dataset.source.shards.counts_home:
         home.uploads = True
     for table in own(arguments.join):
-        dataset = dataset.join(table, on=arguments.on, missing=arguments.missing)
+        on, to = tuple(arguments.on.split(",")), tuple(arguments.to.split(","))
+        dataset = dataset.join(table, on=on, to=to, missing=arguments.missing)
     for text in own(arguments.where):
         dataset = dataset.where(text)
     return dataset

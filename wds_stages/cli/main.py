@@ -11,7 +11,7 @@ from importlib.metadata import version
 
 # Each is a module with `add_arguments` and `run`. Only the one that is used is imported, since they import torch.
 COMMANDS = {
-    "write": "pack a folder of media, or a table of tokens, into shuffled, indexed shards",
+    "write": "pack a folder of media, or a table, into shuffled, indexed shards",
     "index": "build the shards' indexes, and a manifest, ahead of a run",
     "check": "decode every sample, and list the bad ones",
     "plan": "show what buckets, a budget or packing will do to your data, without decoding it",

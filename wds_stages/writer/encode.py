@@ -47,7 +47,7 @@ def _npz(value: Any) -> bytes:
     return out.getvalue()
 
 
-_ENCODERS = default_handlers | {
+ENCODERS = default_handlers | {
     "npy": lambda value: default_handlers["npy"](_array(value)),
     "npz": _npz,
     "pth": lambda value: default_handlers["pth"](_alone(value)),
@@ -86,4 +86,4 @@ def _fields(key: str, sample: Mapping[str, Any]) -> dict[str, bytes]:
                 f"would not read back from the file {key}.{name}; "
                 "keep dots out of the key, and capitals and slashes out of a field's name"
             )
-    return {name: encode_based_on_extension1(value, name, _ENCODERS) for name, value in given.items()}
+    return {name: encode_based_on_extension1(value, name, ENCODERS) for name, value in given.items()}

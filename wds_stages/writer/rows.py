@@ -1,78 +1,100 @@
-"""Finds JSON Lines and Parquet files, and reads them row by row."""
+"""The rows of JSON Lines files, of Parquet files, or of a Hugging Face dataset."""
 
 from __future__ import annotations
 
-import glob
-import gzip
-import io
+import datetime
+import decimal
 import json
 import re
-import zlib
-from collections.abc import Iterator
+import sys
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ..core.extras import need
-from .folder import walk
+import numpy as np
 
-_TABLE = re.compile(r".*\.(parquet|(jsonl|ndjson)(\.gz)?)", re.IGNORECASE | re.DOTALL)
+from ..core.errors import Problem
+from ..core.extras import need
+from ..media.kinds import extension
+from ..storage.cells import CAPTIONS
+from ..storage.tables import TableFile, partitions
+from .encode import ENCODERS
+
 # Where a row is, for messages, and its values by column.
 Row: TypeAlias = tuple[str, dict[str, Any]]
+_AT_ONCE = 256
 
 
-def table_files(path: Path) -> list[Path]:
-    """One file, the tables in a folder, or the files that a pattern matches."""
-    if path.is_dir():
-        return [parent / name for parent, names in walk(path) for name in names if _TABLE.fullmatch(name)]
-    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path))))
+def file_rows(paths: Sequence[Path], encoding: str | None) -> Iterator[Row]:
+    urls = [str(path.absolute()) for path in paths]
+    for path, url, from_folders in zip(paths, urls, partitions(urls)):
+        with open(path, "rb") as file:
+            is_parquet = file.read(4) == b"PAR1"
+        table = TableFile(url, encoding=encoding)
+        if is_parquet:
+            rows = _arrow_rows(table.parquet_batches(), str(path))
+        else:
+            rows = ((f"line {number} of {path}", row) for number, row, _ in table.json_rows())
+        yield from ((place, from_folders | row) for place, row in rows) if from_folders else rows
 
 
-def read_rows(path: Path, encoding: str | None) -> Iterator[Row]:
-    with open(path, "rb") as file:
-        magic = file.peek(4)[:4]
-        if magic == b"PAR1":
-            yield from _parquet_rows(path)
-            return
-        try:
-            yield from _json_rows(path, gzip.GzipFile(fileobj=file) if magic[:2] == b"\x1f\x8b" else file, encoding)
-        except UnicodeError:
-            raise ValueError(
-                f"{path} is neither Parquet nor JSON Lines in Unicode; save it as UTF-8, or name its encoding, "
-                "as in --encoding cp1252"
-            ) from None
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{path} is cut short or damaged ({error}); copy it again") from None
+def dataset_rows(given: Any) -> Iterator[Row] | None:
+    """None unless it is a table of Hugging Face's `datasets`."""
+    if (datasets := sys.modules.get("datasets")) is None or not hasattr(datasets, "IterableDataset"):
+        return None
+    if isinstance(given, (datasets.DatasetDict, datasets.IterableDatasetDict)):
+        raise TypeError(f"write_shards takes one split of a dataset; choose among {list(given)}, as in ds['train']")
+    if not isinstance(given, (datasets.Dataset, datasets.IterableDataset)):
+        return None
+    names = given.column_names or ()
+    if "__key__" in names and all(name.startswith("__") or extension(name) in ENCODERS for name in names):
+        return None  # it was loaded from shards, and its rows are samples
+    form = given.format if isinstance(given, datasets.Dataset) else {"type": None}
+    if form["type"] == "custom":
+        raise ValueError("write_shards writes a dataset as it is stored; apply its transform with .map() first")
+    return _arrow_rows(given.with_format("arrow").iter(_AT_ONCE), "the dataset")
 
 
-def _json_rows(path: Path, file: Any, encoding: str | None) -> Iterator[Row]:
-    lines = io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)[:4]))
-    for number, line in enumerate(lines, 1):
-        if not (line := line.lstrip("\ufeff").strip()):  # files that were joined keep their byte-order marks
-            continue
-        place = f"line {number} of {path}"
-        try:
-            row = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{place} is not valid JSON ({error}); JSON Lines has one whole object a line") from None
-        if not isinstance(row, dict):
-            raise ValueError(f'{place} is no object; JSON Lines has one a line, such as {{"input_ids": [5, 6]}}')
-        yield place, row
-
-
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    arrow, number = need("pyarrow", "tables"), 0
+def _arrow_rows(tables: Iterable[Any], name: str) -> Iterator[Row]:
+    types, number = need("pyarrow", "tables").types, 0
 
     def values(column: Any) -> Any:
         # Tokens stay in NumPy, many times quicker than as Python's numbers.
-        is_list = arrow.types.is_list(column.type) or arrow.types.is_large_list(column.type)
-        if is_list and arrow.types.is_integer(column.type.value_type) and not column.values.null_count:
+        is_list = types.is_list(column.type) or types.is_large_list(column.type)
+        if is_list and types.is_integer(column.type.value_type) and not column.values.null_count:
             return column.to_numpy(zero_copy_only=False)
         return column.to_pylist()
 
-    try:
-        for batch in need("pyarrow.parquet", "tables").ParquetFile(path).iter_batches(1024):
+    for table in tables:
+        for batch in table.to_batches(_AT_ONCE):
             for row in zip(*map(values, batch.columns)):
                 number += 1
-                yield f"row {number} of {path}", dict(zip(batch.schema.names, row))
-    except (arrow.ArrowException, OSError) as error:
-        raise ValueError(f"{path} is cut short or damaged ({error}); copy it again") from None
+                yield f"row {number} of {name}", dict(zip(batch.schema.names, row))
+
+
+def field_name(column: str) -> str:
+    """Readers of tars put a field's name in lower case, and pass over one that starts with "_"."""
+    return re.sub(r"[^\w.-]", "_", column.lower()).lstrip("_.")
+
+
+def caption_in(row: dict[str, Any]) -> str | None:
+    return next((row[name] for name in CAPTIONS if isinstance(row.get(name), str)), None)
+
+
+def as_json(values: dict[str, Any]) -> bytes:
+    return _ENCODER.encode(values).encode()
+
+
+def _plain(value: Any) -> Any:
+    """Parquet's values that JSON has no form for."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, (datetime.date, datetime.time)):
+        return value.isoformat()
+    if isinstance(value, (decimal.Decimal, datetime.timedelta, uuid.UUID)):
+        return str(value)
+    raise Problem(f"has {type(value).__name__}, which JSON cannot hold; leave that column out")
+
+
+_ENCODER = json.JSONEncoder(default=_plain)

@@ -1,50 +1,116 @@
-"""Samples with the columns of a table's row, found by key."""
+"""Samples with the columns of a table's row, found by their keys or by any of their columns."""
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...core.checks import one_of
+from ...core.errors import Problem
+from ...core.naming import shown
 from ...core.shape import Array, Shape
 from ...media.kinds import ARRAY, BY_ENDING, extension
+from ...media.paths import json_value
 from ...sizing.measure import Measure
-from ..columns import KEYS, Column, SizeColumn
+from ...storage.files import digest
+from ..columns import Column, JsonField, SizeColumn
 from ..source import Block, Cut, Request, Source, Wrapper
-from ..values import ArrowValues, Problems, Values, pyarrow
+from ..values import ArrowValues, Problems, Text, Values, pyarrow
+from .block_columns import BlockColumns, path_into
 from .table.lookup import Table
+from .table.match import KEY, SHARD, Match, combined, combined_values, readable, sample_value, sample_values
+from .table.owners import refuse_shared_rows
+from .vocabulary import Vocabulary
 
 MISSING = ("error", "drop", "none")
 
 
 def joined(
-    source: Source, table: Any, *, on: str | Sequence[str], to: str | Sequence[str] = "key", missing: str
+    source: Source, table: Any, *, on: str | Sequence[str], to: str | Sequence[str] = KEY, missing: str
 ) -> Source:
     one_of("missing", missing, MISSING)
-    one_of("to", to, ("key",))
-    if not isinstance(on, str):
-        raise TypeError(f"on must be the name of the table's column of keys, not {on!r}")
-    found = Table(table, on, source.leaves()[0].source.shards.options)
-    return source.wrapped(lambda inner: Joined(inner, found, missing))
+    found = Table(table, Match.of(on, to), source.leaves()[0].source.shards.options)
+    matcher = _Matcher(found, source)
+    return source.wrapped(lambda inner: Joined(inner, matcher, missing))
+
+
+class _Matcher:
+    """Gives samples the texts by which their rows are found. One serves all the parts of a mix."""
+
+    def __init__(self, table: Table, source: Source) -> None:
+        self.table, self._to, self._vocabulary = table, table.match.to, Vocabulary(source)
+        self._unchecked = [leaf.source for leaf in source.leaves()]
+
+    def check(self) -> None:
+        if sources := self._unchecked:
+            refuse_shared_rows(self.table, sources, lambda rows: self.of_block(rows)[0])
+            self._unchecked = []
+
+    def of_block(self, rows: BlockColumns) -> tuple[Text, dict[int, str]]:
+        """For every row, with the reasons why some could not be read."""
+        columns = [rows.built_in(name) if name in (KEY, SHARD) else rows.fields([name])[0] for name in self._to]
+        for name, values in zip(self._to, columns):
+            if name not in (KEY, SHARD) and values.is_blank() and not self._vocabulary.has(name):
+                advice = self._vocabulary.advice(name, (KEY, SHARD))
+                raise ValueError(f"join's to= names the unknown field {name!r}; {advice}")
+        texts = combined([sample_values(values, name, self.table.shards) for name, values in zip(self._to, columns)])
+        return ArrowValues(texts).text(), {row: text for values in columns for row, text in values.problems.items()}
+
+    def of_sample(self, sample: dict[str, Any], joined: Sequence[str]) -> str:
+        """The same for one that has been read. `joined` are the fields that it got from earlier joins."""
+        if self._to == (KEY,) and sample["__key__"][:1] != ".":
+            return str(sample["__key__"])
+        return combined_values([sample_value(_value(sample, n, joined), n, self.table.shards) for n in self._to])
+
+
+def _value(sample: dict[str, Any], name: str, joined: Sequence[str]) -> Any:
+    """What `BlockColumns` has for a sample under this name."""
+    if name in (KEY, SHARD):
+        return sample[f"__{name}__"]
+    if name in joined:
+        return sample[name]
+    if inside := path_into(joined, name):
+        document = sample[inside[0]]
+        value = json_value({inside[0]: document.encode() if isinstance(document, str) else document}, inside[1], {})
+        if value is not None or inside[1] == name:
+            return value
+    with contextlib.suppress(Problem):  # the handler was told when it was planned
+        return JsonField(name.removeprefix("json."), "json" not in joined)(sample)
+
+
+class _Found(NamedTuple):
+    cut: Cut
+    request: Request
+    texts: Text
+    places: Array
+    problems: Mapping[int, str]
 
 
 class Joined(Wrapper):
-    def __init__(self, inner: Source, table: Table, missing: str) -> None:
+    def __init__(self, inner: Source, matcher: _Matcher, missing: str) -> None:
         super().__init__(inner)
-        self._table, self._missing = table, missing
-        self._documents = [name for name in table.columns if extension(name) == "json"]
-        self._last: tuple[Cut, Array] | None = None
+        self._matcher, self._table, self._missing = matcher, matcher.table, missing
+        self._documents = [name for name in self._table.columns if extension(name) == "json"]
+        self._request = Request.bare()  # of the block last given, whose rows the columns must match
+        self._last: _Found | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last": None}
 
     def key(self) -> Any:
         inner = self.inner.key()
-        return None if inner is None else [inner, "join", self._table.digest, self._missing]
+        return None if inner is None else [inner, "join", self._identity, self._missing]
+
+    @property
+    def _identity(self) -> str:
+        """With `to=url`, which rows the samples get depends on where their shards lie."""
+        to = self._table.match.to
+        return digest(self._table.digest, to, shown(self.shards.url(0)) if SHARD in to else None)
 
     def sizes_key(self, measure: Measure | None) -> Any:
         return measure.column if measure and self._changes(measure) else self.inner.sizes_key(measure)
@@ -57,24 +123,33 @@ class Joined(Wrapper):
         return self.inner.extent(self._inner_request(request))
 
     def block(self, cut: Cut, request: Request) -> Block:
-        block = self.inner.block(cut, inner := self._inner_request(request))
+        rows = BlockColumns(self.inner, cut, inner := self._inner_request(request))
+        block, members, self._request = rows.block, rows.members, replace(Request.bare(), measure=inner.measure)
+        self._matcher.check()
+        plain = self._missing == "none" and self._table.tried and self._table.match.to == (KEY,)
+        found = None if plain else self._found(cut, rows)
         if request.measure and inner.measure is None:
             column = self._sizes(cut, request.measure).in_unit(request.measure.unit)
             block = Block(replace(block.population, sizes=column.sizes), {**column.problems, **block.problems})
-        if self._missing == "none" and self._table.tried:
+        if found is None:
             return block
-        members = block.population.rows(np.arange(len(block.population)))
-        found = self._places(cut)[members] >= 0
+        has_row = found.places[members] >= 0
         if len(members) and not self._table.tried:
             self._table.tried = True
             # A short table, such as one of bad samples, may well have no row for a block.
-            if not found.any() and self._missing != "error" and self._table.rows > 1 + 10 * (cut.of - 1):
-                self._warn_of_strangers(cut, int(members[0]), len(members))
-        if found.all() or self._missing == "none":
+            if not has_row.any() and self._missing != "error" and self._table.rows > 1 + 10 * (cut.of - 1):
+                warnings.warn(
+                    f"table {self._table.name} has a row for none of the first {len(members):,} samples looked up: "
+                    + self._mismatch(found, int(members[0])),
+                    stacklevel=1,
+                )
+        if has_row.all():
             return block
-        if self._missing == "drop":
-            return block.keeping(members[found], {})
-        return block.keeping(members, dict.fromkeys(members[~found].tolist(), self._absence()))
+        if self._missing == "error":
+            absent = dict.fromkeys(members[~has_row].tolist(), self._absence(found))
+            return block.keeping(members, absent | dict(found.problems))
+        kept = has_row | np.isin(members, [*found.problems]) | (self._missing == "none")
+        return block.keeping(members[kept], found.problems)
 
     def columns(self, cut: Cut, columns: Sequence[Column]) -> list[Any]:
         own = {at: self._sizes(cut, c) for at, c in enumerate(columns) if isinstance(c, Measure) and self._changes(c)}
@@ -85,39 +160,41 @@ class Joined(Wrapper):
     def joined_column(self, cut: Cut, name: str) -> Values:
         if name not in self._table.columns:
             return self.inner.joined_column(cut, name)
-        places = self._places(cut)
+        found = self._found(cut)
         # A filter must not take a row that is missing for one that fails it.
-        codes = np.where(places < 0, 0, -1) if self._missing == "error" else places[:0]
-        return ArrowValues(self._table.column(name, places), problems=Problems.coded(codes, [self._absence()]))
+        absent = (found.places < 0) & (self._missing == "error")
+        problems = Problems.coded(absent - 1, [self._absence(found)] if absent.any() else [])
+        if found.problems:
+            problems = Problems.of({**problems, **found.problems})
+        return ArrowValues(self._table.column(name, found.places), problems=problems)
 
     def complete(self, numbers: Array, samples: list[Any]) -> None:
         self.inner.complete(numbers, samples)
-        read = [sample for sample in samples if isinstance(sample, dict)]
-        for sample, row in zip(read, self._table.records([sample["__key__"] for sample in read])):
+        read, earlier = [sample for sample in samples if isinstance(sample, dict)], self.inner.joined
+        for sample, row in zip(read, self._table.records([self._matcher.of_sample(each, earlier) for each in read])):
             sample.update(row or dict.fromkeys(self._table.columns))
             for name in self._documents:  # as a shard would hold it, for `.decode()` to parse
                 if isinstance(sample[name], str):
                     sample[name] = sample[name].encode()
 
-    def _places(self, cut: Cut) -> Array:
-        if (last := self._last) is None or last[0] != cut:
-            last = self._last = cut, self._table.find(self.inner.columns(cut, [KEYS])[0].text())
-        return last[1]
+    def _found(self, cut: Cut, rows: BlockColumns | None = None) -> _Found:
+        if (last := self._last) is None or last[:2] != (cut, self._request):
+            texts, problems = self._matcher.of_block(rows or BlockColumns(self.inner, cut, self._request))
+            last = self._last = _Found(cut, self._request, texts, self._table.find(texts), problems)
+        return last
 
-    def _warn_of_strangers(self, cut: Cut, row: int, count: int) -> None:
-        """Keys that lost their zeros, or gained an ending, would otherwise match nothing without a word."""
-        (key,) = self.inner.columns(cut, [KEYS])[0].take(np.array([row]))
-        warnings.warn(
-            f"table {self._table.name} has a row for none of the first {count:,} samples looked up: its first key is "
-            f"{self._table.first_key()!r}, and theirs is {key!r}. Keys must match as text; check on=",
-            stacklevel=1,
-        )
-
-    def _absence(self) -> str:
+    def _mismatch(self, found: _Found, row: int) -> str:
+        """Keys that lost their zeros, or are another field's values, match nothing."""
+        (text,), (on, to) = ArrowValues(found.texts.arrow()[row:][:1]), self._table.match
         return (
-            f"has no row in table {self._table.name}, whose first key is {self._table.first_key()!r}; add one, "
-            "or give join() missing='drop' or 'none'"
+            f"its first key is {self._table.first_key()}, and theirs is {readable(text)}. Its {' and '.join(on)} "
+            f"must match their {' and '.join(to)} as text; check on=, or name another of their fields with to="
         )
+
+    def _absence(self, found: _Found) -> str:
+        if (found.places >= 0).any():
+            return f"has no row in table {self._table.name}; add one, or give join() missing='drop' or 'none'"
+        return f"has no row in table {self._table.name}, nor has any sample near it: {self._mismatch(found, 0)}"
 
     def _changes(self, measure: Measure) -> bool:
         return depends_on(measure, self._table.columns)
@@ -138,7 +215,7 @@ class Joined(Wrapper):
             return stored(sample)
 
         # The index may keep these sizes for as long as the table stays the same.
-        name = None if measure.column is None else f"{measure.column} with {self._table.digest}"
+        name = None if measure.column is None else f"{measure.column} with {self._identity}"
         found: SizeColumn = self.inner.columns(cut, [Measure(completed, measure.measures, size_id=name)])[0]
         return found
 

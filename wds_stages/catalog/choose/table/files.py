@@ -1,37 +1,36 @@
-"""Reads a table's files, a batch of rows at a time."""
+"""Finds a table's files, and reads them as Arrow tables of a few rows each."""
 
 from __future__ import annotations
 
-import contextlib
-import io
+import glob
 import itertools
-import json
 import os
+import pickle
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TextIO
+from pathlib import Path
+from typing import Any
 
 from ....core.errors import OutageError, ShardError
 from ....core.naming import shown
-from ....storage.ranges import Ranges
+from ....storage.cells import Cells
 from ....storage.shard import Shard
-from ....storage.text import marked_encoding
+from ....storage.tables import NoHeader, TableFile, batches, partitions
 from ....storage.urls import Urls, expand, local_path
 from ...values import pyarrow, typed
-from .batches import batch_rows, batches
-from .spreadsheet import Spreadsheets
 
 _NAME = re.compile(r"[^.].*\.(?:(parquet|pq)|(csv|tsv|txt|jsonl|ndjson|json)(?:\.(?:gz|bz2|xz))?)", re.IGNORECASE)
+_CSV = ("csv", "tsv", "txt")
 
 
-def table_files(table: Urls, options: Mapping[str, Any]) -> list[str]:
+def table_files(table: Urls, options: Mapping[str, Any]) -> list[TableFile]:
     """From a file, a pattern, a list, or a local folder of Parquet files."""
     items = [table] if isinstance(table, (str, os.PathLike)) else list(table)
     if isinstance(table, Mapping) or not all(isinstance(item, (str, os.PathLike)) for item in items):
         raise TypeError(f"join() takes paths or an Arrow table, not this {type(table).__name__}; see pyarrow.table()")
-    items = [os.path.join(item, "*.parquet") if os.path.isdir(item) else item for item in items]
     try:
-        urls = expand(items, options)
+        urls = expand([each for item in items for each in _parquet_in(os.fspath(item)) or [os.fspath(item)]], options)
     except OutageError:
         raise
     except ShardError:
@@ -40,31 +39,32 @@ def table_files(table: Urls, options: Mapping[str, Any]) -> list[str]:
         if (path := local_path(url)) is not None and not os.path.isfile(path):
             raise FileNotFoundError(f"join() finds no table at {url}; check the path")
         _format(url)
-    return urls
+    return [TableFile(url, options, other_encodings=False) for url in urls]
 
 
-def read_batches(url: str, options: Mapping[str, Any], on: str, sheets: Spreadsheets) -> Iterator[Any]:
-    """Arrow tables, whose types may differ. A CSV's columns are text until `sheets` has seen them all."""
-    form = _format(url)
-    try:
-        if form in ("parquet", "pq"):
-            file = pyarrow("parquet").ParquetFile(
-                Ranges(url, options).opened([]), buffer_size=1 << 20, pre_buffer=False
-            )
-            yield file.schema_arrow.empty_table()
-            size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
-            rows = batch_rows(file.metadata.num_rows, size)
-            yield from map(pyarrow().table, file.iter_batches(rows, use_threads=False))
-        else:
-            with _text(url, options) as text:
-                yield from _json_lines(text, url, on) if "json" in form else sheets.read(text, shown(url))
-    except UnicodeError as error:
-        raise ValueError(
-            f"table {shown(url)} is not UTF-8 text ({error}), and nothing in it says what it is; save it as UTF-8. "
-            'In Excel that is Save As, with the type "CSV UTF-8" rather than "CSV"'
-        ) from None
-    except (pyarrow().ArrowException, OSError) as error:
-        raise ValueError(f"table {shown(url)} cannot be read ({error}); write it again") from error
+def _parquet_in(folder: str) -> list[str]:
+    """A folder's own files, and those of its partitions."""
+    start = glob.escape(os.path.expanduser(folder))
+    own, below = (sorted(glob.glob(os.path.join(start, pattern))) for pattern in ("*.parquet", "*=*"))
+    return [*own, *(file for partition in below if os.path.isdir(partition) for file in _parquet_in(partition))]
+
+
+def read_batches(files: Sequence[TableFile], on: Sequence[str], scratch: Path) -> Iterator[tuple[str, Any]]:
+    """Arrow tables, whose types may differ, each with the name of its file."""
+    pa = pyarrow()
+    from_folders = dict(zip(map(id, files), partitions([Shard(file.url, {}).identity for file in files])))
+    sheets = [file for file in files if _format(file.url) in _CSV]
+    others = (
+        (file, table)
+        for file in files
+        if _format(file.url) not in _CSV
+        for table in (_json_tables(file, on) if "json" in _format(file.url) else file.parquet_batches())
+    )
+    for file, table in itertools.chain(others, _csv_tables(sheets, on, scratch)):
+        for name, value in from_folders[id(file)].items():
+            if name not in table.column_names:
+                table = table.append_column(name, pa.repeat(value, table.num_rows))
+        yield str(file), table
 
 
 def _format(url: str) -> str:
@@ -74,25 +74,36 @@ def _format(url: str) -> str:
     return (found[1] or found[2]).lower()
 
 
-@contextlib.contextmanager
-def _text(url: str, options: Mapping[str, Any]) -> Iterator[TextIO]:
-    with Shard(url, options).open() as stream:
-        yield io.TextIOWrapper(stream, marked_encoding(stream.peek(4)) or "utf-8")  # type: ignore[attr-defined]
+def _table(columns: Mapping[str, Sequence[Any]]) -> Any:
+    return pyarrow().table({name: typed(values) for name, values in columns.items()})
 
 
-def _json_lines(text: TextIO, url: str, on: str) -> Iterator[Any]:
-    name = shown(url)
-    for lines in batches(((n, line) for n, line in enumerate(text, 1) if line.strip()), lambda line: len(line[1])):
-        batch = [_json_row(line, f"table {name}, line {n},", on) for n, line in lines]
-        names: Sequence[str] = list(dict.fromkeys(itertools.chain.from_iterable(batch)))
-        yield pyarrow().table({each: typed([row.get(each) for row in batch]) for each in names})
+def _json_tables(file: TableFile, on: Sequence[str]) -> Iterator[Any]:
+    for lines in batches(file.json_rows(), lambda line: line[2]):
+        rows = [row for _, row, _ in lines]
+        columns = {name: [row.get(name) for row in rows] for name in dict.fromkeys(itertools.chain(*rows))}
+        keys = {name: [str(v) if type(v) is int else v for v in columns[name]] for name in on if name in columns}
+        yield _table(columns | keys)
 
 
-def _json_row(line: str, place: str, on: str) -> dict[str, Any]:
-    try:
-        row = json.loads(line.lstrip("\ufeff"))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{place} is not JSON ({error}); write one object a line") from None
-    if not isinstance(row, dict):
-        raise ValueError(f'{place} is not a JSON object; write one a line, as in {{"{on}": "000123", "txt": "..."}}')
-    return row | {on: str(row[on])} if type(row.get(on)) is int else row
+def _csv_tables(files: Sequence[TableFile], on: Sequence[str], scratch: Path) -> Iterator[tuple[TableFile, Any]]:
+    """The cells wait in `scratch` until all have been seen, since only then are their types known."""
+    wanted, read, cells = {name.lower(): name for name in on}, [], Cells(f"table {files[0]}" if files else "")
+    with tempfile.TemporaryFile(dir=scratch) as spill:
+        for file in files:
+            try:
+                with file.csv_rows(lambda names: set(wanted) <= {name.lower() for name in names}) as sheet:
+                    header = sheet.header
+                    if not set(on) <= set(header):  # they are in another letter case, and so the other names will be
+                        header = [wanted.get(name.lower(), name.lower()) for name in header]
+                    for rows in batches((row for _, row in sheet.rows), lambda row: sum(map(len, row))):
+                        pickle.dump(cells.note_rows(header, rows, sheet.delimiter, keys=on), spill)
+                        read.append(file)
+            except NoHeader as error:
+                raise ValueError(
+                    f"table {file} has no column {' and '.join(map(repr, on))}: it begins {error.args[0]!r}; "
+                    "give it a header, and name the column of keys with on="
+                ) from None
+        spill.seek(0)
+        for file in read:
+            yield file, _table({name: cells.converted(name, own) for name, own in pickle.load(spill).items()})

@@ -8,23 +8,22 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....core.naming import shown
 from ....core.shape import Array
 from ....storage.files import cache_home, digest, hidden_beside, locked, naming
 from ....storage.scratch import Scratch
 from ....storage.shard import Shard
+from ....storage.tables import batch_rows
 from ...values import Text, is_json, pyarrow, whole_array
 from ..key_hash import hash_keys
-from .batches import batch_rows
 from .building import ROW_BITS, VERSION, build
 from .files import read_batches, table_files
-from .spreadsheet import Spreadsheets
+from .match import Match, readable
 
 # A run may still be reading the table as it was, so its copy is kept this long after its last use began.
 _OUTDATED_SECONDS = 7 * 86400
@@ -41,25 +40,25 @@ class _Mapped(NamedTuple):
 class Table:
     """`source` is a file, a pattern, a list of them, or an Arrow table, or one that gives one, as a DataFrame does."""
 
-    def __init__(self, source: Any, on: str, options: Mapping[str, Any]) -> None:
-        sheets = Spreadsheets(on)
+    def __init__(self, source: Any, match: Match, options: Mapping[str, Any]) -> None:
+        self.match = match
         if isinstance(source, (os.PathLike, Iterable)) and not hasattr(source, "__arrow_c_stream__"):
-            urls = table_files(source, options)
-            self.name = shown(urls[0]) + f" (with {len(urls) - 1} more)" * (len(urls) > 1)
-            shards = [Shard(url, options) for url in urls]
-            family = cache_home() / "tables" / digest(VERSION, on, [shard.identity for shard in shards])
+            files = table_files(source, options)
+            self.name = str(files[0]) + f" (with {len(files) - 1} more)" * (len(files) > 1)
+            shards = [Shard(file.url, options) for file in files]
+            family = cache_home() / "tables" / digest(VERSION, *match, [shard.identity for shard in shards])
             self._folder = family / digest([shard.stamp() for shard in shards])
-            batches = ((shown(url), batch) for url in urls for batch in read_batches(url, options, on, sheets))
-            self._make(batches, on, sheets)
+            self._make(read_batches(files, match.on, family))
             _remove_outdated(self._folder)
         else:
             self.name, self._scratch = "given to join()", Scratch()
             self._folder = self._scratch.folder() / "table"
-            self._make(((self.name, batch) for batch in _in_batches(source)), on, sheets)
+            self._make((self.name, batch) for batch in _in_batches(source))
         about = json.loads((self._folder / "about").read_text())
         self._seed: int = about["seed"]
         self.tried = False  # whether a join has seen how its keys match some samples'
         self.digest: str = about["digest"]
+        self.shards: frozenset[str] = frozenset(about["shards"])
         self.columns: list[str] = self._mapped.rows.schema.names[1:]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -86,12 +85,25 @@ class Table:
             found.append(dict(zip(self.columns, values)) if stored == key else None)
         return found
 
+    def numbers(self, keys: Text) -> Array:
+        """For keys that have a row, a number below `rows` that is that row's alone."""
+        return self._mapped.hashes.searchsorted(hash_keys(keys, self._seed))
+
+    def once(self, name: str | None, check: Callable[[Path], None]) -> None:
+        """Runs a check, which is given a folder for scratch files, unless one of this name has passed on this copy."""
+        if name is None:
+            return check(self._folder)
+        with locked(passed := self._folder / f"passed-{name}"):
+            if not passed.exists():
+                check(self._folder)
+                passed.touch()
+
     @property
     def rows(self) -> int:
         return len(self._mapped.hashes)
 
     def first_key(self) -> str:
-        return str(self._batch(0)[0][0].as_py())
+        return readable(self._batch(0)[0][0].as_py())
 
     @functools.cached_property
     def _mapped(self) -> _Mapped:
@@ -130,7 +142,7 @@ class Table:
         back[order] = np.arange(len(order))
         return whole_array(pa.chunked_array(pieces, kind)).take(back)
 
-    def _make(self, batches: Iterable[tuple[str, Any]], on: str, sheets: Spreadsheets) -> None:
+    def _make(self, batches: Iterable[tuple[str, Any]]) -> None:
         self._folder.parent.mkdir(parents=True, exist_ok=True)
         with locked(self._folder):
             if not self._folder.exists():
@@ -138,7 +150,7 @@ class Table:
                 try:
                     with naming(partial):
                         partial.mkdir(exist_ok=True)
-                        build(partial, batches, on, sheets, self.name)
+                        build(partial, batches, self.match, self.name)
                     partial.rename(self._folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
