@@ -132,14 +132,17 @@ def test_a_cut_by_stream_copy_has_the_frames_that_a_player_shows(cut, tmp_path):
         assert window == shown[shown.index(window[0]) :: 2][:3]
 
 
-def test_a_download_that_ended_early_has_the_frames_that_came(tmp_path):
+def test_a_download_that_ended_early_is_refused_unless_only_its_last_frames_are_missing(tmp_path):
     with av.open(str(tmp_path / "a.mp4"), "w", options={"movflags": "faststart"}) as file:
         stream = file.add_stream("libx264", rate=10, width=64, height=32, options={"bf": "0"})
         for number in [*range(30), None]:
             file.mux(stream.encode(None if number is None else av.VideoFrame.from_ndarray(numbered(number))))
     with av.open(str(tmp_path / "a.mp4")) as file:
-        end = file.streams.video[0].index_entries[20].pos + 5
-    assert numbers(whole(tmp_path / "s", "mp4", (tmp_path / "a.mp4").read_bytes()[:end])) == list(range(20))
+        early, late = (file.streams.video[0].index_entries[at].pos + 5 for at in (20, 28))
+    data = (tmp_path / "a.mp4").read_bytes()
+    assert numbers(whole(tmp_path / "s", "mp4", data[:late])) == list(range(28))
+    with pytest.raises(ValueError, match="ends before its header says"):
+        fit(data[:early], 2)
 
 
 @pytest.mark.parametrize("gop", ["open-gop=0", "open-gop=1"])

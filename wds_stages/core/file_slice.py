@@ -8,11 +8,12 @@ from typing import Any, BinaryIO, TypeAlias
 
 from .errors import OutageError
 
-_WINDOW = 2048
+# A short slice is likely a header's, so the bytes after it are read too.
+_SHORT, _WINDOW = 512, 2048
 
 
 class FileSlice:
-    """Part of an open file, sliced as bytes are."""
+    """Part of an open file, sliced as bytes are. For bytes that lie elsewhere, override `fetch`."""
 
     def __init__(self, handle: int, offset: int, size: int) -> None:
         self._handle, self._offset, self._size = handle, offset, size
@@ -24,9 +25,15 @@ class FileSlice:
     def __getitem__(self, part: slice) -> bytes:
         start, stop, _ = part.indices(self._size)
         if start < self._start or stop > self._start + len(self._held):
-            count = min(max(stop - start, _WINDOW), self._size - start)
-            self._start, self._held = start, read_at(self._handle, count, self._offset + start)
+            if stop <= start:
+                return b""
+            end = min(start + _WINDOW, self._size) if stop - start <= _SHORT else stop
+            self._start, self._held = start, self.fetch(start, end)
         return self._held[start - self._start : stop - self._start]
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        """Every read goes through here."""
+        return read_at(self._handle, stop - start, self._offset + start)
 
 
 Encoded: TypeAlias = bytes | FileSlice

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from ..core.errors import MissingField, Problem
 from .arrays import shape_of
 from .arrays.formats import PICKLE_ENDINGS, worth_opening
-from .kinds import ARRAY, BY_ENDING, IMAGE, extension, kind_of, opened
+from .kind import Numbered
+from .kinds import ARRAY, BY_ENDING, IMAGE, VIDEO, extension, kind_of, opened
 
-# A name, with alternatives as in "jpg;png", or a position in a tuple.
+# A name, with alternatives as in "jpg;png" and a frame's number as in "*.jpg", or a position in a tuple.
 FieldSpec: TypeAlias = str | int
 
 
@@ -24,11 +26,12 @@ def fields_of(sample: Any) -> Mapping[Any, Any]:
     return {0: sample}
 
 
-def with_fields(sample: Any, replaced: Any, new: Mapping[Any, Any]) -> Any:
-    """A copy in which `new` takes the place of one field. A tuple keeps its length: it takes the first of
-    `new` there, and others by position."""
+def with_fields(sample: Any, replaced: Any, new: Mapping[Any, Any], used: Iterable[Any] = ()) -> Any:
+    """A copy in which `new` takes the place of one field, and of those that were `used` with it. A tuple keeps its
+    length: it takes the first of `new` there, and others by position."""
     if isinstance(sample, Mapping):
-        return {**{name: value for name, value in sample.items() if name != replaced}, **new}
+        gone = {each for name in (replaced, *used) for each in stands_for(name)}
+        return {name: value for name, value in sample.items() if name not in gone} | dict(new)
     values = {**fields_of(sample), **{k: v for k, v in new.items() if isinstance(k, int)}}
     bare = values[replaced] is sample
     values[replaced] = next(iter(new.values()))
@@ -45,7 +48,34 @@ def named_field(fields: Mapping[Any, Any], spec: FieldSpec) -> Any:
     for name in spec.split(";") if isinstance(spec, str) else (spec,):
         if fields.get(name) is not None:
             return name
+        if isinstance(name, str) and "*" in name and (frames := _numbered(tuple(fields), name)):
+            return frames
     return None
+
+
+def stands_for(name: Any) -> tuple[Any, ...]:
+    """The fields that a found name stands for."""
+    return name.names if isinstance(name, Numbered) else (name,)
+
+
+@functools.lru_cache(maxsize=256)
+def _numbered(names: tuple[Any, ...], pattern: str) -> Numbered | None:
+    """Those of the names that have a number in place of the pattern's "*", in the order of their numbers."""
+    form = re.compile(r"(\d{1,18})".join(map(re.escape, pattern.split("*", 1))))
+    found = sorted((int(match[1]), name) for name in names if isinstance(name, str) and (match := form.fullmatch(name)))
+    if not found:
+        return None
+    frames = Numbered(found[0][1])
+    frames.pattern, frames.names = pattern, tuple(name for _, name in found)
+    return frames
+
+
+def _as_clips(names: Collection[Any]) -> list[Any]:
+    """The names, with one for each run of images that are named by a number alone."""
+    endings = {name.rpartition(".")[2] for name in names if BY_ENDING.get(extension(name)) is IMAGE}
+    clips = [clip for end in sorted(endings) if (clip := _numbered(tuple(names), f"*.{end}")) and len(clip.names) > 1]
+    frames = {name for clip in clips for name in clip.names}
+    return [*clips, *(name for name in names if name not in frames)]
 
 
 def find_field(
@@ -60,11 +90,19 @@ def find_field(
     found = [name for name in named if fields[name] is not None] if named else []
     if len(found) > 1:
         found = [name for name in found if extension(name) not in BY_ENDING[extension(name)].rare] or found
+        found = _as_clips(found) if VIDEO.name in kinds else found
     found = found or _by_value({name: fields[name] for name in names}, kinds)
+    if not found and VIDEO.name in kinds:
+        found = [name for name in _as_clips(names) if isinstance(name, Numbered)]
     if len(found) == 1:
         return found[0]
     if found:
-        raise Problem(f"has several media fields, {found}; say which with {argument}={found[0]!r}")
+        pattern = re.sub(r"\d+(?=\D*$)", "*", str(found[0]))
+        clip = VIDEO.name in kinds and "*" in pattern and len(stands_for(_numbered(tuple(found), pattern))) > 1
+        raise Problem(
+            f"has several media fields, {found[:8]}; say which with {argument}={found[0]!r}"
+            + f", or take them as frames with {argument}={pattern!r}" * clip
+        )
     if pickled := [name for name in names if extension(name) in PICKLE_ENDINGS]:
         raise Problem(
             f"has no {' or '.join(kinds)} field, only {sample_fields(fields)}, and {pickled[0]!r} is a pickle, "
@@ -81,7 +119,8 @@ def sample_fields(fields: Iterable[Any], skip: Collection[Any] = ()) -> list[Any
 @functools.lru_cache(maxsize=256)
 def _by_name(fields: tuple[Any, ...], kinds: tuple[str, ...], skip: tuple[Any, ...]) -> tuple[list[Any], list[Any]]:
     """The sample's own fields, and those named as of these kinds. Where names decide, no field's bytes are read."""
-    names = sample_fields(fields, skip)
+    present = dict.fromkeys(fields, True)
+    names = sample_fields(fields, {*skip, *(name for spec in skip for name in stands_for(named_field(present, spec)))})
     return names, [name for name in names if (kind := BY_ENDING.get(extension(name))) and kind.name in kinds]
 
 

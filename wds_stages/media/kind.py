@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ..core.errors import Problem
-from ..core.shape import Measures, Shape
+from ..core.shape import Measures, Shape, Span
 
 
 class Wanted(NamedTuple):
@@ -22,6 +22,23 @@ class Wanted(NamedTuple):
     sound: bool = False  # of a video, the seconds of its sound
     axis: int | None = None  # of an array, the one that is its length, if not the first
     seconds: bool = False  # of a video, how long it plays
+
+
+class Numbered(str):
+    """Fields that are the frames of one clip, as "000.jpg" and "001.jpg" are. As a name, it is the first one's."""
+
+    pattern: str  # such as "*.jpg"
+    names: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return repr(self.pattern)
+
+
+class Excerpt(NamedTuple):
+    """What a span of a recording comes to."""
+
+    size: Shape
+    bytes: range  # that decoding it is expected to read, beside the header
 
 
 class Kind:
@@ -56,6 +73,10 @@ class Kind:
         """How long it plays, if it does."""
         return None
 
+    def excerpts(self, value: Any, spans: Sequence[Span], wanted: Wanted, rate: int | None) -> list[Excerpt | Problem]:
+        """See `kinds.excerpts`."""
+        raise Problem(f"has {self.name} where a recording belongs; a span in seconds needs sound or video")
+
     def metadata(self, size: Shape) -> dict[str, float]:
         """A size, as the fields of a sample's JSON."""
         return {}
@@ -76,6 +97,19 @@ def extension(name: Any) -> str:
 
 def no_size(name: Any) -> Problem:
     return Problem(f"has nothing in {name!r} whose size can be told; pass size= as another field or a function")
+
+
+def bad_span(span: Span, seconds: float, slack: float) -> Problem | None:
+    """Why a recording of so many seconds has no such span, if it has none."""
+    if not 0 <= span.start < span.stop:
+        return Problem(
+            f"has a span from {span.start} s to {span.stop} s, which is empty or starts before 0; correct it"
+        )
+    if span.start >= seconds or span.stop > seconds + slack:
+        return Problem(
+            f"is {round(seconds, 3)} s long, but has a span from {span.start} s to {span.stop} s; correct it"
+        )
+    return None
 
 
 def starts(*patterns: bytes) -> re.Pattern[bytes]:

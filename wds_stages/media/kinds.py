@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
+from ..core.errors import Problem
 from ..core.file_slice import FileSlice
-from ..core.shape import Measures, Shape
+from ..core.shape import Measures, Shape, Span
 from .arrays.formats import outline
 from .arrays.kind import Arrays
 from .audio.kind import Audio
 from .image.kind import Images
-from .kind import Kind, Wanted
+from .kind import Excerpt, Kind, Numbered, Wanted
 from .kind import extension as extension
 from .video.kind import Video
 
@@ -28,7 +30,7 @@ def kind_of(name: Any, value: Any) -> Kind | None:
     """By the field's name, else by its value."""
     suffix = extension(name)
     if suffix in BY_ENDING:
-        return None if value is None else BY_ENDING[suffix]
+        return None if value is None else VIDEO if type(name) is Numbered else BY_ENDING[suffix]
     if isinstance(value, (bytes, FileSlice)):
         return None if suffix in NOT_MEDIA else _by_magic(value[:16])
     for kind in KINDS:
@@ -56,3 +58,14 @@ def probe(name: Any, value: Any, wanted: Wanted | Measures) -> Shape:
     # Some of Pillow's formats have no magic. Text and numbers are measured as arrays are.
     unknown = IMAGE if wanted.measures == "picture" and isinstance(value, (bytes, FileSlice)) else ARRAY
     return (kind_of(name, value) or unknown).size(name, value, wanted)
+
+
+def excerpts(
+    name: Any, value: Any, spans: Sequence[Span], wanted: Wanted, sample_rate: int | None = None
+) -> list[Excerpt | Problem]:
+    """For each span in seconds of a recording: its size and the bytes that it is expected to need, or why it is bad.
+
+    Of WAV, FLAC and MP4 only the header is read, once. A span of any other format needs all of the file.
+    `sample_rate` is the one that the sound will be resampled to, which takes a little more on each side.
+    """
+    return (kind_of(name, value) or AUDIO).excerpts(value, spans, wanted, sample_rate)

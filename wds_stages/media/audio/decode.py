@@ -12,6 +12,7 @@ from ...core.extras import need
 from ...core.file_slice import FileSlice
 from ...core.shape import Array
 from ..arrays import as_array, is_npy
+from .flac import Flac
 from .recording import Recording
 from .sndfile import Sndfile
 from .track import Track
@@ -31,10 +32,13 @@ class _Decoded(Recording):
         return self._samples[start:stop].astype(np.float32, copy=False)
 
 
-def open_recording(value: Any) -> Recording:
-    """Of encoded sound, or of the (channels × samples, rate) pair that webdataset decodes to."""
+def open_recording(value: Any, *, in_runs: bool = True) -> Recording:
+    """Of encoded sound, or of the (channels × samples, rate) pair that webdataset decodes to.
+
+    Without `in_runs`, a part of a track costs less, but may not join exactly with the next. See `runs`.
+    """
     if isinstance(value, (bytes, FileSlice)) and not is_npy(value):
-        return Wav.parse(value) or Sndfile.parse(value) or Track(value)
+        return Wav.parse(value) or Flac.parse(value) or Sndfile.parse(value) or Track(value, in_runs)
     if isinstance(value, (tuple, list)) and len(value) == 2 and hasattr(value[0], "ndim"):
         return _Decoded(*value)
     raise Problem("has audio with no sample rate; keep the encoded bytes, or give a (samples, rate) pair")
@@ -49,14 +53,26 @@ def read_part(recording: Recording, start: int, stop: int, rate: int, mono: bool
     """Samples `start` to `stop` of the whole, once that is mixed and resampled to `rate`. It may end before `stop`."""
     if rate == recording.rate:
         return _read(recording, start, stop, mono)
+    first, last = stored_part(recording, start, stop, rate)
+    resampled: Array = need("soxr", "audio").resample(_read(recording, first, last, mono), recording.rate, rate)
+    skipped = first * rate // recording.rate
+    return resampled[start - skipped : stop - skipped]
+
+
+def stored_part(recording: Recording, start: int, stop: int, rate: int) -> tuple[int, int]:
+    """The stored samples that give those from `start` to `stop` at another rate."""
+    if rate == recording.rate:
+        return start, stop
     # The two grids of samples meet every `theirs` stored samples, so a part that starts there is not shifted.
     common = math.gcd(rate, recording.rate)
     ours, theirs = rate // common, recording.rate // common
     reach = math.ceil(_FILTER_REACH / min(ours, theirs))
-    first, last = max(0, start // ours - reach), stop // ours + 1 + reach
-    samples = _read(recording, first * theirs, last * theirs, mono)
-    resampled: Array = need("soxr", "audio").resample(samples, recording.rate, rate)
-    return resampled[start - first * ours : stop - first * ours]
+    return max(0, start // ours - reach) * theirs, (stop // ours + 1 + reach) * theirs
+
+
+def sample_at(seconds: float, rate: int) -> int:
+    """Rounds down, so that a budget holds, but for the error of a float."""
+    return int(seconds * rate + 1e-4)
 
 
 def _read(recording: Recording, start: int, stop: int, mono: bool) -> Array:

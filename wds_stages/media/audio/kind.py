@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import MappingProxyType
 from typing import Any
 
 from ...core.errors import Problem
-from ...core.shape import Array, Shape
+from ...core.shape import Array, Shape, Span
 from ..arrays import shape_of
-from ..kind import Kind, Wanted, starts
-from .decode import audio_duration, open_recording, read_part
-from .recording import RUN_SECONDS
+from ..kind import Excerpt, Kind, Wanted, bad_span, starts
+from .decode import audio_duration, open_recording, read_part, sample_at, stored_part
+from .recording import RUN_SECONDS, SLACK_SECONDS
 
 # `check` decodes this many runs at a time, so that a long recording needs little memory.
 _RUNS = 20
@@ -38,6 +39,18 @@ class Audio(Kind):
 
     def seconds(self, value: Any) -> float | None:
         return None if shape_of(value) else audio_duration(value)
+
+    def excerpts(self, value: Any, spans: Sequence[Span], wanted: Wanted, rate: int | None) -> list[Excerpt | Problem]:
+        recording = open_recording(value)
+        rate = rate or recording.rate
+
+        def excerpt(span: Span) -> Excerpt:
+            start, stop = stored_part(recording, sample_at(span.start, rate), sample_at(span.stop, rate), rate)
+            start = min(start, recording.count - 1)
+            where = recording.byte_range(start, min(max(stop, start + 1), recording.count))
+            return Excerpt(Shape(length=float(span.stop - span.start)), where or range(len(value)))
+
+        return [bad_span(span, recording.count / recording.rate, SLACK_SECONDS) or excerpt(span) for span in spans]
 
     def metadata(self, size: Shape) -> dict[str, float]:
         return {"duration": size.length}

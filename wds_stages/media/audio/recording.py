@@ -12,6 +12,8 @@ from ...core.shape import Array
 SLACK_SECONDS = 0.1
 # See `runs`. The warm-up is what a decoder is given before a run, and whose output is thrown away.
 RUN_SECONDS, WARM_UP_SECONDS = 30, 2
+# Only silence packs more samples into a byte. A header that claims to is checked, since memory is set aside by it.
+SAMPLES_A_BYTE = 128
 
 
 class Recording:
@@ -19,10 +21,15 @@ class Recording:
 
     rate: int
     count: int
+    origin = 0.0  # when the first sample plays, in seconds on the clock of the file's other streams
 
     def read(self, start: int, stop: int) -> Array:
         """Float32 samples × channels, equal to that part of `read(0, count)`. Needs 0 <= start < stop <= count."""
         raise NotImplementedError
+
+    def byte_range(self, start: int, stop: int) -> range | None:
+        """What `read` is expected to need of the file beside its header; None for all of it."""
+        return None
 
 
 def runs(start: int, stop: int, count: int, run: int) -> Iterator[tuple[int, int]]:

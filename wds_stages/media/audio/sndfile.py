@@ -7,14 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from ...core.errors import Problem
 from ...core.extras import need
 from ...core.file_slice import Encoded, as_file
 from ...core.shape import Array
-from .recording import RUN_SECONDS, SLACK_SECONDS, WARM_UP_SECONDS, Recording, check_decoded, cut_short, runs
+from .recording import (
+    RUN_SECONDS,
+    SAMPLES_A_BYTE,
+    SLACK_SECONDS,
+    WARM_UP_SECONDS,
+    Recording,
+    check_decoded,
+    cut_short,
+    runs,
+)
 
 _NO_LENGTH = 2**62
-# Only silence packs more samples into a byte. A header that claims to is checked, since memory is set aside by it.
-_SAMPLES_A_BYTE = 128
 _OGG_START = b"OggS\0\2"
 # A seek into the last page of a Vorbis file lands in the wrong place. A page has 255 packets at most.
 _VORBIS_PAGE_SAMPLES = 256 * 2048
@@ -37,7 +45,7 @@ class Sndfile(Recording):
         self.count = self._true_count() or 0
         if not self.count:
             return None
-        if self.count > _SAMPLES_A_BYTE * len(data) and not len(self._decode(self.count - 1, self.count)):
+        if self.count > SAMPLES_A_BYTE * len(data) and not len(self._decode(self.count - 1, self.count)):
             raise cut_short(self.count / self.rate)
         return self
 
@@ -46,10 +54,14 @@ class Sndfile(Recording):
             return None
         form = self._file.format
         if form == "MP3":  # it seeks by reading from the start, so a long one is not decoded in runs here
-            short = self.count < 2 * RUN_SECONDS * self.rate
-            return true_count(self._data[:], self.count, self.rate) if short else None
-        if form == "OGG" and self._data[:].find(_OGG_START, 1) > 0:  # of files joined end to end, it reads the first
-            return None
+            count = true_count(self._data[:], self.count, self.rate)
+            return count if self.count < 2 * RUN_SECONDS * self.rate else None
+        if form == "OGG":
+            data = self._data[:]
+            if _ends_within_a_page(data):
+                raise Problem("has audio that is cut off; download it again or remove it")
+            if data.find(_OGG_START, 1) > 0:  # of files joined end to end, it reads the first
+                return None
         return self.count
 
     def read(self, start: int, stop: int) -> Array:
@@ -87,6 +99,12 @@ class Sndfile(Recording):
         return samples
 
 
+def _ends_within_a_page(ogg: bytes) -> bool:
+    """A page has 27 bytes of header, the last of which counts the sizes that follow, and then so many bytes."""
+    page = ogg[max(0, ogg.rfind(b"OggS\0")) :]
+    return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+
+
 _KILOBITS = {
     True: (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),  # MPEG 1
     False: (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0),  # MPEG 2 and 2.5
@@ -109,6 +127,8 @@ def true_count(data: bytes, claimed: int, rate: int) -> int | None:
     count = (frames - (at > len(data))) * frame_samples  # a last frame that is cut off is not played
     if b"Xing" in opening or b"Info" in opening:
         # That header is a frame itself, and tells the decoder to drop the encoder's delay and padding.
+        if count + SLACK_SECONDS * rate < claimed:
+            raise cut_short(claimed / rate)
         return claimed if frame_samples <= count - claimed <= 5 * frame_samples else None
     return count if count <= claimed else None
 

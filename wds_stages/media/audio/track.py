@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +14,7 @@ from ...core.errors import Problem, unreadable
 from ...core.file_slice import Encoded
 from ...core.shape import Array
 from ..container import open_stream, packets_of, pyav
+from ..mp4 import Index
 from .recording import RUN_SECONDS, WARM_UP_SECONDS, Recording, check_decoded, cut_short, runs
 
 # The codecs whose packets each give their own samples at once, and a decoder that does so. FFmpeg's own for Opus
@@ -18,40 +22,60 @@ from .recording import RUN_SECONDS, WARM_UP_SECONDS, Recording, check_decoded, c
 _DECODERS = {"aac": "aac", "mp3": "mp3float", "opus": "libopus", "flac": "flac", "alac": "alac", "ac3": "ac3"}
 # So many packets at each end may be trimmed, beside those that are dropped whole.
 _ENDS = 4
+_TAG = re.compile(rb"ID3[\2-\4]|TAG")
 
 
 class Track(Recording):
     """Where all packets last equally long, only the ends are decoded to count the samples, and a read starts near
     its part. Any other track is decoded whole."""
 
-    def __init__(self, data: Encoded) -> None:
-        self._av, self._head = pyav("audio"), data[:16]
-        with open_stream(data, "audio") as stream:
-            if stream is None:
-                raise Problem("has a video with no sound; remove it")
-            self._packets = list(packets_of(stream))
-            self._codec = stream.codec_context
-        while self._packets and self._packets[-1].is_discard:
-            self._packets.pop()
+    def __init__(self, data: Encoded, in_runs: bool = True) -> None:
+        self._av, self._head, self._in_runs = pyav("audio"), data[:16], in_runs
+        self._file = contextlib.ExitStack()  # it stays open for as long as this object lives
+        if (stream := self._file.enter_context(open_stream(data, "audio"))) is None:
+            raise Problem("has a video with no sound; remove it")
+        self._codec, self.origin = stream.codec_context, float((stream.start_time or 0) * stream.time_base)
         self._whole: Array | None = None
-        if not self._count_by_packets():
-            self._whole = self._joined(self._frames(self._codec, 0, len(self._packets), flush=True))
+        if not (self._list_packets(stream, len(data)) and self._count_by_packets()):
+            self._whole = self._joined(self._frames(self._codec, 0, self._total, flush=True))
             self.count = len(self._whole)
 
+    def _list_packets(self, stream: Any, size: int) -> bool:
+        """Whether those between the ends last equally long. Of an MP4 where they do, only the first ones are read."""
+        packets, self._held = packets_of(stream), []
+        for packet in packets:
+            self._held.append(packet)
+            if not packet.is_discard:
+                break
+        self._opening = len(self._held) - 1 + 4 * _ENDS
+        self._held += itertools.islice(packets, 4 * _ENDS)
+        self._index = index = Index.of(stream, size)
+        if index is not None:
+            self._total = next((at + 1 for at in reversed(range(len(index))) if not index.entries[at].is_discard), 0)
+            between = self._total - _ENDS - self._opening
+            if between > 0 and index.has_times(self._opening - 1, np.arange(between + 2) * self._held[-2].duration):
+                return True
+        self._held, self._index = [*self._held, *packets], None
+        while self._held and self._held[-1].is_discard:
+            self._held.pop()
+        self._total = len(self._held)
+        between_ends = self._held[self._opening - 1 : -_ENDS]
+        return len(between_ends) > 1 and len({packet.duration for packet in between_ends}) == 1
+
+    def _packets(self, first: int, last: int) -> list[Any]:
+        rest = max(first, len(self._held))
+        return self._held[first:last] + (self._index.read(rest, last) if self._index and rest < last else [])
+
     def _count_by_packets(self) -> bool:
-        packets = self._packets
-        hidden = next((at for at, packet in enumerate(packets) if not packet.is_discard), 0)
-        self._opening = hidden + 4 * _ENDS
-        closing = len(packets) - _ENDS
-        even = len({packet.duration for packet in packets[self._opening - 1 : closing]}) == 1
-        if self._codec.codec.canonical_name not in _DECODERS or closing <= self._opening or not even:
+        if self._codec.codec.canonical_name not in _DECODERS:
             return False
         frames = list(self._frames(self._decoder(), 0, self._opening))
         if len(frames) < 2 or frames[-1].samples != frames[-2].samples:
             return False
         self.rate, self._size = frames[-1].sample_rate, frames[-1].samples
         self._opening_samples = sum(frame.samples for frame in frames)
-        self.count = self._before(closing) + sum(f.samples for f in self._run(closing, len(packets), 2 * _ENDS))
+        closing = self._total - _ENDS
+        self.count = self._before(closing) + sum(f.samples for f in self._run(closing, self._total, 2 * _ENDS))
         return True
 
     def _before(self, packet: int) -> int:
@@ -62,20 +86,35 @@ class Track(Recording):
         if self._whole is not None:
             return self._whole if stop - start == self.count else self._whole[start:stop].copy()
         check_decoded((stop - start) * self._codec.channels)
-        total = len(self._packets)
-        # The packets that hold the part's first and last samples
-        first, last = (self._opening + (at - self._opening_samples) // self._size for at in (start, stop - 1))
-        last = total if stop == self.count else min(total, max(self._opening, last + 1))
-        run = max(2 * self._opening, RUN_SECONDS * self.rate // self._size)
-        warm_up = max(_ENDS, WARM_UP_SECONDS * self.rate // self._size)
-        touched, rate = list(runs(min(max(0, first), last - 1), last, total, run)), self.rate
-        samples = self._joined(frame for each in touched for frame in self._run(*each, warm_up))
+        touched, total, rate = self._runs(start, stop), self._total, self.rate
+        last = touched[-1][1]
+        samples = self._joined(frame for each in touched for frame in self._run(*each, self._warm_up))
         skipped = self._before(touched[0][0])
         reached = skipped + len(samples)
         as_counted = reached == self._before(last) if last <= total - _ENDS else reached >= stop
         if self.rate != rate or not as_counted or (last == total and reached != self.count):
             raise cut_short(self.count / rate)
         return samples if len(samples) == stop - start else samples[start - skipped : stop - skipped].copy()
+
+    def byte_range(self, start: int, stop: int) -> range | None:
+        if self._index is None or self._whole is not None:
+            return None
+        touched = self._runs(start, stop)
+        return self._index.byte_range(max(0, touched[0][0] - self._warm_up), touched[-1][1])
+
+    @property
+    def _warm_up(self) -> int:
+        return int(max(_ENDS, WARM_UP_SECONDS * self.rate // self._size))
+
+    def _runs(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The packets that each decoder is given for a part."""
+        # The packets that hold the part's first and last samples
+        first, last = (self._opening + (at - self._opening_samples) // self._size for at in (start, stop - 1))
+        last = self._total if stop == self.count else min(self._total, max(self._opening, last + 1))
+        first = min(max(0, first), last - 1)
+        if not self._in_runs:
+            return [(0 if first < self._opening else min(first, self._total - _ENDS), last)]
+        return list(runs(first, last, self._total, max(2 * self._opening, RUN_SECONDS * self.rate // self._size)))
 
     def _decoder(self) -> Any:
         name = _DECODERS[self._codec.codec.canonical_name]
@@ -87,7 +126,7 @@ class Track(Recording):
 
     def _run(self, first: int, last: int, warm_up: int) -> Iterator[Any]:
         decoder = self._decoder()
-        for packet in self._packets[max(0, first - warm_up) : first]:
+        for packet in self._packets(max(0, first - warm_up), first):
             self._try(decoder, packet)
         return self._frames(decoder, first, last)
 
@@ -98,17 +137,17 @@ class Track(Recording):
             return None
 
     def _frames(self, decoder: Any, first: int, last: int, *, flush: bool = False) -> Iterator[Any]:
-        for at in range(first, last):
-            frames = self._try(decoder, self._packets[at])
-            if frames is None and at < len(self._packets) - 1:  # the last is often cut off, or is a tag
-                frames = [self._silence(decoder)]
+        for at, packet in enumerate(self._packets(first, last), first):
+            frames = self._try(decoder, packet)
+            if frames is None and at < self._total - 1:  # the last is often cut off, or is a tag
+                frames = [self._silence(decoder, packet)]
             yield from frames or ()
         if flush:
             yield from self._try(decoder, None) or ()
 
-    def _silence(self, decoder: Any) -> Any:
-        """Where MP3s were joined, a tag spoils the frame after it, and players go on. Other codecs have no excuse."""
-        if decoder.codec.canonical_name != "mp3" or not decoder.sample_rate:
+    def _silence(self, decoder: Any, packet: Any) -> Any:
+        """Where MP3s were joined, a tag spoils the frame after it, and players go on. Anything else is damage."""
+        if decoder.codec.canonical_name != "mp3" or not decoder.sample_rate or not _TAG.search(bytes(packet)):
             raise unreadable("audio file", self._head)
         zeros = np.zeros((decoder.channels, 1152 if decoder.sample_rate >= 32000 else 576), np.float32)
         frame = self._av.AudioFrame.from_ndarray(zeros, "fltp", decoder.layout)

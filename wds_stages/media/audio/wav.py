@@ -11,9 +11,11 @@ import numpy as np
 from ...core.extras import need
 from ...core.file_slice import Encoded
 from ...core.shape import Array
-from .recording import Recording
+from .recording import SLACK_SECONDS, Recording, cut_short
 
 _INTEGER, _FLOAT, _A_LAW, _MU_LAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE
+# A program that writes to a pipe cannot go back, and leaves the size as 0, or as a number of about 2 or 4 GiB.
+_UNKNOWN_SIZE = 0x7F00_0000
 
 
 @dataclass
@@ -41,20 +43,24 @@ class Wav(Recording):
             elif kind == b"data":
                 if form not in (_INTEGER, _FLOAT, _A_LAW, _MU_LAW) or not rate or not 0 < 8 * frame == channels * bits:
                     return None
-                # A program that writes to a pipe cannot go back, and leaves the size as 0 or as a huge number.
+                if len(data) - at + SLACK_SECONDS * rate * frame < size < _UNKNOWN_SIZE:
+                    raise cut_short(size // frame / rate)
                 if size > len(data) - at or (size == 0 and data[at : at + 4] not in (b"LIST", b"id3 ")):
                     size = len(data) - at
                 return cls(data, at, rate, size // frame, frame, (form, bits) == (_INTEGER, 16))
             at += size + size % 2
         return None
 
+    def byte_range(self, start: int, stop: int) -> range:
+        return range(self.offset + start * self.frame_bytes, self.offset + stop * self.frame_bytes)
+
     def read(self, start: int, stop: int) -> Array:
-        first, size = self.offset + start * self.frame_bytes, (stop - start) * self.frame_bytes
-        part = memoryview(self.data[:])[first : first + size]
+        where, header = self.byte_range(start, stop), b"" if self.is_16_bit else self.data[: self.offset - 4]
+        part = (memoryview(self.data) if isinstance(self.data, bytes) else self.data)[where.start : where.stop]
         if self.is_16_bit:
             samples = np.frombuffer(part, "<i2").astype(np.float32).reshape(stop - start, -1)
             samples *= np.float32(1 / 32768)
         else:
-            alone = b"".join([self.data[: self.offset - 4], struct.pack("<I", min(size, 2**32 - 1)), part])
+            alone = b"".join([header, struct.pack("<I", min(len(where), 2**32 - 1)), part])
             samples, _ = need("soundfile", "audio").read(io.BytesIO(alone), dtype="float32", always_2d=True)
         return samples

@@ -19,6 +19,7 @@ import simplejpeg
 from PIL import Image
 
 from ...core.errors import NOT_THE_SAMPLE, Problem
+from ...core.file_slice import FileSlice
 from ...core.limits import limit, past
 from ...core.shape import Array
 from ..arrays import as_frames, is_npy
@@ -39,6 +40,7 @@ class Picture:
     """Encoded bytes, a PIL image or an array, measured but not yet decoded."""
 
     def __init__(self, value: Any) -> None:
+        value = value[:] if isinstance(value, FileSlice) else value
         if isinstance(value, bytes) and not is_npy(value):
             self.header = read_header(value)
             check_pixels(self.header.height, self.header.width)

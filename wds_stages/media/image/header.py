@@ -24,6 +24,7 @@ _NO_SEGMENT = frozenset({0x00, 0x01, *range(0xD0, 0xD9), 0xFF})
 _JPEG_HEAD = 2048
 # Pillow hands these to another program, or what they wrap to any of its readers.
 _UNSAFE = ("EPS", "IPTC")
+SAME_RATIO, SAME_SIZE = 1, 2
 
 
 class ImageHeader(NamedTuple):
@@ -38,6 +39,13 @@ class ImageHeader(NamedTuple):
     def shown(self) -> tuple[int, int]:
         """(height, width) as a viewer shows the image."""
         return (self.width, self.height) if self.orientation > 4 else (self.height, self.width)
+
+
+def likeness(size: tuple[int, ...], other: tuple[int, ...]) -> int:
+    """SAME_SIZE, SAME_RATIO or 0. A copy at another scale may have had each side rounded."""
+    if size == other:
+        return SAME_SIZE
+    return SAME_RATIO * (abs(size[0] * other[1] - size[1] * other[0]) < max(sum(size), sum(other)))
 
 
 def read_header(data: Encoded) -> ImageHeader:

@@ -72,7 +72,7 @@ class Cropping:
         if shape.hw == (1, 1):
             raise Problem(
                 "is in a batch whose shape has no height and width; use AspectBuckets or VideoBuckets, "
-                "or give fit_image a shape="
+                "or give fit_image a shape=, as fit_video also takes"
             )
         flip = self.flip and bool(rng.random() < 0.5)
         down, across = shape.height / height, shape.width / width

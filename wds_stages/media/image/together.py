@@ -13,16 +13,15 @@ from PIL import Image
 
 from ...core.checks import one_of, whole
 from ...core.errors import Problem
+from ...core.file_slice import FileSlice
 from ...core.shape import Array
 from ..arrays import as_array, as_frames, is_npy, picture_axes
 from ..fields import FieldSpec
 from ..kinds import BY_ENDING
 from .decode import Picture
-from .header import ImageHeader
+from .header import SAME_SIZE, ImageHeader, likeness
 from .placement import Placement
 from .resize import Fill, Pixels, render
-
-_SAME_SIZE, _SAME_RATIO = 2, 1
 
 
 class Values(NamedTuple):
@@ -46,7 +45,7 @@ class Companion:
     def orientation(self, own: ImageHeader, main: ImageHeader) -> int:
         """How to turn it. With no orientation of its own, it fits the image's pixels as stored, or as shown."""
         if own.orientation == 1 and main.orientation != 1:
-            stored, shown = (_likeness(own.shown, size) for size in ((main.height, main.width), main.shown))
+            stored, shown = (likeness(own.shown, size) for size in ((main.height, main.width), main.shown))
             if self.made_on is None and stored == shown:
                 raise Problem(
                     f"has an image that is turned when it is shown (orientation {main.orientation}), and the size of "
@@ -55,8 +54,8 @@ class Companion:
                 )
             if self.made_on == "stored" or (self.made_on is None and stored > shown):
                 own = own._replace(orientation=main.orientation)
-        crossed = _likeness(own.shown[::-1], main.shown)
-        if crossed > _likeness(own.shown, main.shown) and (self.made_on is None or crossed == _SAME_SIZE):
+        crossed = likeness(own.shown[::-1], main.shown)
+        if crossed > likeness(own.shown, main.shown) and (self.made_on is None or crossed == SAME_SIZE):
             raise Problem(
                 "is shown as {}x{}, but its {!r} as {}x{}, a quarter turn from it; ".format(
                     *main.shown, self.spec, *own.shown
@@ -72,7 +71,7 @@ class Companion:
 
     def values(self, value: Any, main: ImageHeader) -> Values:
         """Of an encoded image, a PIL image or an array."""
-        if isinstance(value, Image.Image) or (isinstance(value, bytes) and not is_npy(value)):
+        if isinstance(value, Image.Image) or (isinstance(value, (bytes, FileSlice)) and not is_npy(value)):
             source = (picture := Picture(value)).source()
             assert isinstance(source, Image.Image)
             array = np.asarray(source)
@@ -88,7 +87,7 @@ class Companion:
     def _channels_first(self, shape: tuple[int, ...], tensor: bool, main: ImageHeader) -> bool:
         """The two axes that are most like the image are its height and width."""
         first, last = (
-            (max(_likeness(sides, main.shown), _likeness(sides, (main.height, main.width))), sides[0] == sides[1])
+            (max(likeness(sides, main.shown), likeness(sides, (main.height, main.width))), sides[0] == sides[1])
             for sides in (shape[1:], shape[:2])
         )
         if first[0] != last[0]:
@@ -121,13 +120,6 @@ class Companion:
         if values.image.mode == "P" and result.mode == "L":
             result.putpalette(values.image.getpalette() or [])
         return result
-
-
-def _likeness(size: tuple[int, ...], other: tuple[int, ...]) -> int:
-    """A copy at another scale may have had each side rounded."""
-    if size == other:
-        return _SAME_SIZE
-    return _SAME_RATIO * (abs(size[0] * other[1] - size[1] * other[0]) < max(sum(size), sum(other)))
 
 
 def _label_type(own: np.dtype[Any], fill: Fill) -> Any:

@@ -10,7 +10,9 @@ from ...core.errors import Problem
 from ...core.file_slice import Encoded
 from ...core.shape import Array
 from ..image.decode import check_pixels
+from ..image.header import ImageHeader
 from ..image.placement import Placement
+from ..image.resize import Fill
 from .colour import Renderer
 from .frames import Frames
 from .header import frame_orientation, mp4_orientation, shown_size
@@ -28,10 +30,11 @@ class Clip(Frames):
     def __init__(self, stream: Any, data: Encoded) -> None:
         self._stream, self._data, self._decoder = stream, data, stream.codec_context
         check_pixels(self._decoder.height, self._decoder.width)
-        self._timeline = timeline_of(stream, len(data))
+        self._timeline = timeline_of(stream, data)
         self.count = self._timeline.count
         if not self.count:
             raise Problem("has a video with no frames; replace or remove it")
+        self.origin = self._timeline.origin
 
     def size(self) -> tuple[int, int]:
         decoder, orientation = self._decoder, mp4_orientation(self._data)
@@ -45,21 +48,33 @@ class Clip(Frames):
         return size
 
     def seconds(self) -> Array:
-        return self._timeline.seconds()
+        return self._timeline.seconds
 
     def shown(self, frame: Any) -> tuple[int, int]:
         ratio = self._stream.sample_aspect_ratio or self._decoder.sample_aspect_ratio
         return shown_size(frame.height, frame.width, ratio, frame_orientation(frame))
 
-    def renderer(self, first: Any, place: Placement, fill: int) -> Renderer:
-        return Renderer(first, place, fill)
+    def header(self, frame: Any) -> ImageHeader:
+        return ImageHeader(frame.height, frame.width, frame_orientation(frame))
+
+    def renderer(self, first: Any, place: Placement, fill: Fill, orientation: int) -> Renderer:
+        return Renderer(first, place, fill, orientation)
+
+    def byte_range(self, first: int, last: int) -> range | None:
+        return self._timeline.byte_range(first, last)
+
+    def values(self, numbers: Sequence[int]) -> Iterator[tuple[Any, int]]:
+        """Grey frames keep their values, of 16 bits too."""
+        for frame in self.frames(numbers):
+            grey = len(frame.format.components) == 1 and not frame.format.has_palette
+            yield frame.to_ndarray() if grey else frame.to_ndarray(format="rgb24"), frame_orientation(frame)
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
-        packets, first, times = self._timeline.stretch(numbers[0], numbers[-1])
-        if times is None:
-            frames = self._counted(packets, set(numbers))
-        else:
-            frames = self._timed(packets, [times[number - first] for number in numbers])
+        frames = (
+            frame
+            for packets, times in self._timeline.runs(numbers)
+            for frame in (self._counted(packets, set(numbers)) if times is None else self._timed(packets, times))
+        )
         for number in numbers:
             if (frame := next(frames, None)) is None:
                 raise Problem(f"has a video whose frame {number} cannot be decoded; encode it again or remove it")

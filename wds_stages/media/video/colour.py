@@ -12,8 +12,7 @@ import torch
 from ...core.shape import Array
 from ..container import pyav
 from ..image.placement import Placement
-from ..image.resize import Pixels, render, stored_windows
-from .header import frame_orientation
+from ..image.resize import Fill, Pixels, render, stored_windows
 from .yuv import with_fewer_rows
 
 # Codes of ITU-T H.273
@@ -31,8 +30,8 @@ _BT2020_TO_BT709 = np.array(
 class Renderer:
     """Turns frames like `first` into 3 × height × width."""
 
-    def __init__(self, first: Any, place: Placement, fill: int) -> None:
-        self._place, self._fill, self._orientation = place, fill, frame_orientation(first)
+    def __init__(self, first: Any, place: Placement, fill: Fill, orientation: int) -> None:
+        self._place, self._fill, self._orientation = place, fill, orientation
         self._shrink, self._convert = (pyav("video").video.reformatter.VideoReformatter() for _ in range(2))
         self._height, self._width = (window.scaled for window in stored_windows(place, self._orientation))
         # FFmpeg reads all untagged video as BT.601. Players go by its size, and this is mpv's rule.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
 from typing import Any
 
 from ...core.file_slice import Encoded
+from ..mp4 import boxes
 
 # The EXIF orientation for the signs of a display matrix's a, b, c and d. A stored (x, y) goes to (ax + cy, bx + dy).
 _ORIENTATIONS = {
@@ -36,13 +36,11 @@ def frame_orientation(frame: Any) -> int:
 
 def mp4_orientation(data: Encoded) -> int | None:
     """That of the first track with a picture, which PyAV shows only on a frame; None if this is no MP4."""
-    for movie in _boxes(data, 0, len(data) if data[4:8] == b"ftyp" else 0, b"moov"):
-        for track in _boxes(data, *movie, b"trak"):
-            for start, stop in _boxes(data, *track, b"tkhd"):
-                if stop - start >= 84:
-                    *matrix, width, _ = struct.unpack(">11i", data[stop - 44 : stop])
-                    if width:
-                        return _orientation(tuple(matrix))
+    for start, stop in boxes(data, 0, len(data) if data[4:8] == b"ftyp" else 0, b"moov", b"trak", b"tkhd"):
+        if stop - start >= 84:
+            *matrix, width, _ = struct.unpack(">11i", data[stop - 44 : stop])
+            if width:
+                return _orientation(tuple(matrix))
     return None
 
 
@@ -50,14 +48,3 @@ def shown_size(height: int, width: int, pixel_ratio: Any, orientation: int) -> t
     """(height, width) with the shape of the pixels and a quarter turn applied."""
     width = max(1, round(width * (pixel_ratio or 1)))
     return (width, height) if orientation > 4 else (height, width)
-
-
-def _boxes(data: Encoded, start: int, stop: int, wanted: bytes) -> Iterator[tuple[int, int]]:
-    while start + 16 <= stop:
-        size, kind, large = struct.unpack(">I4sQ", data[start : start + 16])
-        header, size = (16, large) if size == 1 else (8, size or stop - start)
-        if size < header:
-            return
-        if kind == wanted:
-            yield start + header, min(stop, start + size)
-        start += size

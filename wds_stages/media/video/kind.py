@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -12,15 +12,16 @@ from PIL import Image
 
 from ...core.errors import Problem
 from ...core.file_slice import FileSlice
-from ...core.shape import Shape
+from ...core.shape import Shape, Span
 from ..arrays import as_frames, is_npy, picture_size, shape_of
 from ..audio.kind import Audio
+from ..audio.recording import SLACK_SECONDS
 from ..container import open_stream
 from ..image.kind import Images
-from ..kind import Kind, Wanted, starts
+from ..kind import Excerpt, Kind, Numbered, Wanted, bad_span, starts
 from .clip import Clip
-from .frames import Frames
-from .stills import Animation, Stills
+from .frames import FrameRate, Frames, frames_within
+from .stills import Animation, Stills, no_rate
 
 
 class NoPicture(Problem):
@@ -60,6 +61,10 @@ class Video(Kind):
         return isinstance(value, list) and bool(value) and _is_frame(value[0]) and _is_frame(value[-1])
 
     def size(self, name: Any, value: Any, wanted: Wanted) -> Shape:
+        if isinstance(name, Numbered):
+            if wanted.sound or wanted.seconds or (wanted.fps and len(name.names) > 1):
+                raise no_rate() if wanted.fps else Problem("has separate frames and no sound, so no length in seconds")
+            return _FRAME.size(name, value, Wanted("picture"))._replace(length=len(name.names))
         if shape_of(value) is not None:
             return picture_size(value)
         if isinstance(value, (bytes, FileSlice)):
@@ -89,6 +94,21 @@ class Video(Kind):
             return None
         with open_frames(value, image=False) as clip:
             return float(clip.seconds()[-1])
+
+    def excerpts(self, value: Any, spans: Sequence[Span], wanted: Wanted, rate: int | None) -> list[Excerpt | Problem]:
+        if wanted.sound:
+            return _SOUND.excerpts(value, spans, wanted, rate)
+        with open_frames(value, image=False) as clip:
+            size, seconds, pace = clip.size(), clip.seconds(), FrameRate.of(clip, wanted.fps, wanted.stride or 1)
+
+            def excerpt(span: Span) -> Excerpt:
+                frames = frames_within(seconds, span)
+                length = float(span.stop - span.start) if wanted.seconds else pace.part(frames).most
+                return Excerpt(
+                    Shape(*size, length), clip.byte_range(frames.start, frames.stop - 1) or range(len(value))
+                )
+
+            return [bad_span(span, float(seconds[-1]), SLACK_SECONDS) or excerpt(span) for span in spans]
 
     def metadata(self, size: Shape) -> dict[str, float]:
         if isinstance(size.length, float):

@@ -11,11 +11,11 @@ from PIL import Image
 
 from ...core.errors import NOT_THE_SAMPLE, Problem
 from ...core.file_slice import FileSlice
-from ...core.shape import Array
+from ...core.shape import Array, Span
 from ..image.decode import Picture, check_pixels
-from ..image.header import header_of, open_image
+from ..image.header import ImageHeader, header_of, likeness, open_image
 from ..image.placement import Placement
-from ..image.resize import render
+from ..image.resize import Fill, render
 from ..kind import starts
 from .frames import Frames
 
@@ -35,17 +35,39 @@ class Stills(Frames):
 
     def seconds(self) -> Array:
         if self.count > 1:
-            raise Problem("has decoded frames, which have no rate; pass stride= rather than fps=")
+            raise no_rate()
         return np.zeros(2)
 
+    def between(self, first: int, stop: int) -> Span | None:
+        return None
+
     def frames(self, numbers: Sequence[int]) -> Iterator[Picture]:
-        return (Picture(self._pictures[number]) for number in numbers)
+        return (Picture(value) for value, _ in self.values(numbers))
 
-    def shown(self, frame: Picture) -> tuple[int, int]:
-        return frame.header.shown
+    def values(self, numbers: Sequence[int]) -> Iterator[tuple[Any, int]]:
+        return ((self._pictures[number], 1) for number in numbers)
 
-    def renderer(self, first: Picture, place: Placement, fill: int) -> Callable[[Picture], torch.Tensor]:
-        return lambda picture: render(picture.rgb(place), place, fill=fill)
+    def header(self, frame: Picture) -> ImageHeader:
+        return frame.header
+
+    def renderer(
+        self, first: Picture, place: Placement, fill: Fill, orientation: int
+    ) -> Callable[[Picture], torch.Tensor]:
+        like = first.header
+
+        def rendered(picture: Picture) -> torch.Tensor:
+            if not likeness(picture.header.shown, like.shown):
+                sizes = "{}x{} and {}x{}".format(*like.shown, *picture.header.shown)
+                raise Problem(f"has frames of different shapes, {sizes}; store them at one size")
+            if orientation != like.orientation:
+                picture.header = picture.header._replace(orientation=orientation)
+            return render(picture.rgb(place), place, fill=fill)
+
+        return rendered
+
+
+def no_rate() -> Problem:
+    return Problem("has separate frames, which have no rate; use stride= rather than fps=, and no span in seconds")
 
 
 class Animation(Stills):
@@ -54,6 +76,7 @@ class Animation(Stills):
         self._image = image
         self._first = int(image.info.get("default_image", 0))  # an APNG may start with a picture for old viewers
         self.count = getattr(image, "n_frames", 1) - self._first
+        self._asked: list[float] = []  # the milliseconds of the frames that have been decoded
 
     @classmethod
     def of(cls, value: Any) -> Animation | None:
@@ -67,11 +90,24 @@ class Animation(Stills):
         return header_of(self._image).shown
 
     def seconds(self) -> Array:
-        asked = np.array([self._at(number).info.get("duration", 0) for number in range(self.count)], float)
+        return self._seconds(self.count)
+
+    def between(self, first: int, stop: int) -> Span:
+        return Span(*self._seconds(stop)[[first, stop]].tolist())
+
+    def values(self, numbers: Sequence[int]) -> Iterator[tuple[Any, int]]:
+        for number in numbers:
+            self._pass(number + 1)
+            yield self._at(number).copy(), 1
+
+    def _seconds(self, count: int) -> Array:
+        self._pass(count)
+        asked = np.array(self._asked[:count], float)
         return np.cumsum([0, *np.where(asked > _TOO_BRIEF, asked, 100) / 1000])
 
-    def frames(self, numbers: Sequence[int]) -> Iterator[Picture]:
-        return (Picture(self._at(number).copy()) for number in numbers)
+    def _pass(self, count: int) -> None:
+        """Notes the durations of the first frames, which Pillow must decode to reach a later one."""
+        self._asked += (self._at(number).info.get("duration", 0) for number in range(len(self._asked), count))
 
     def _at(self, number: int) -> Image.Image:
         try:

@@ -4,29 +4,24 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...core.file_slice import Encoded
 from ...core.shape import Array
 from ..container import packets_of
-
-# No codec stores a frame further than this from its place in the order of showing.
-_REORDERING = 64
-# If frames that need an earlier key frame follow the first one, some are among this many packets.
-_OPENING = 3
-# Going through every entry of a long film's index would take as long as decoding a window.
-_PLACES = 256
+from ..mp4 import Index, is_mp4, packet_times
 
 
 class PacketRun(NamedTuple):
-    """Packets in stored order, and the time of each frame that they show, from frame number `first` on.
+    """Packets in stored order, and the times of the frames to take from them.
 
     `times` is None where the packets have no usable times, as in AVI; the frames are then counted as they come.
     """
 
     packets: list[Any]
-    first: int
     times: list[int] | None
 
 
@@ -45,83 +40,80 @@ class Timeline:
         if timed and shown and not packets[0].is_discard:
             # Frames stored after the first key frame and shown before it need an earlier one, which was cut off.
             shown = [time for time in shown if time >= shown[0]]
-        if timed and _is_mp4(stream):  # FFmpeg does not mark what the edit list of a fragmented file hides
+        if timed and is_mp4(stream):  # FFmpeg does not mark what the edit list of a fragmented file hides
             shown = [time for time in shown if time >= 0]
         self.count = len(shown)
-        self._whole = PacketRun(packets, 0, sorted(shown) if timed else None)
+        self._packets, self._times = packets, np.sort(shown) if timed else None
 
-    def stretch(self, first: int, last: int) -> PacketRun:
-        """At least what the frames from `first` to `last` need."""
-        return self._whole
+    @property
+    def origin(self) -> float:
+        return 0.0 if self._times is None else float(int(self._times[0]) * self._stream.time_base)
 
+    def runs(self, numbers: Sequence[int]) -> Iterator[PacketRun]:
+        """At least what the frames with these rising numbers need."""
+        yield PacketRun(self._packets, None if self._times is None else self._times[numbers].tolist())
+
+    def byte_range(self, first: int, last: int) -> range | None:
+        return None
+
+    @functools.cached_property
     def seconds(self) -> Array:
-        if self._whole.times is None or self.count == 1:
+        times = self._times
+        if times is None or self.count == 1:
             return np.arange(self.count + 1) / float(self._stream.average_rate or self._stream.guessed_rate or 25)
-        return self._in_seconds(np.array(self._whole.times))
-
-    def _in_seconds(self, times: Array) -> Array:
-        ticks = np.append(times, 2 * times[-1] - times[-2]) - times[0]
-        return np.asarray(ticks * float(self._stream.time_base))
+        return np.asarray((np.append(times, 2 * times[-1] - times[-2]) - times[0]) * float(self._stream.time_base))
 
 
 class _Indexed(Timeline):
-    """From an MP4's index, which lists every packet, so that only those near a window are read."""
+    """From an MP4's index, so that only the packets of the frames in use are read."""
 
-    def __init__(self, stream: Any, step: int | None) -> None:
-        self._stream, self._entries, self._step = stream, stream.index_entries, step
-        self.count = len(self._entries)
+    def __init__(self, stream: Any, index: Index, times: Array, places: Array) -> None:
+        """`times` has each packet's time of showing, and `places` each frame's packet."""
+        self._stream, self._index, self._packet_times, self._places = stream, index, times, places
+        self.count, self._times = len(places), times[places]
 
-    @functools.cached_property
-    def _whole(self) -> PacketRun:  # type: ignore[override]
-        return Timeline(self._stream, self._read(0, self.count))._whole
+    def runs(self, numbers: Sequence[int]) -> Iterator[PacketRun]:
+        for start, stop, times in self._stretches(numbers):
+            yield PacketRun(self._index.read(start, stop, int(self._packet_times[start])), times)
 
-    def stretch(self, first: int, last: int) -> PacketRun:
-        earlier = range(max(0, first - _REORDERING), 0, -1)
-        key = next((at for at in earlier if self._entries[at].is_keyframe), 0)
-        packets = self._read(key, min(self.count, last + 1 + _REORDERING))
-        times = sorted({packet.pts for packet in packets})
-        return PacketRun(packets, key, times) if len(times) == len(packets) > last - key else self._whole
+    def byte_range(self, first: int, last: int) -> range:
+        start, stop = self._key(int(self._places[first]), 0), int(self._places[first : last + 1].max()) + 1
+        return self._index.byte_range(start, stop)
 
-    def seconds(self) -> Array:
-        # The index has the times of decoding. Only at a steady rate do they tell the times of showing.
-        return self._in_seconds(np.arange(self.count) * self._step) if self._step else super().seconds()
+    def _stretches(self, numbers: Sequence[int]) -> list[tuple[int, int, list[int]]]:
+        """The start and stop of each row of packets that the frames need, with the times of those frames."""
+        found: list[tuple[int, int, list[int]]] = []
+        for place in self._places[numbers].tolist():
+            stop = found[-1][1] if found else 0
+            key = self._key(place, stop)
+            start, _, times = found.pop() if found and key == stop else (key, 0, [])
+            times.append(int(self._packet_times[place]))
+            found.append((start, max(stop, place + 1), times))
+        return found
 
-    def _read(self, start: int, stop: int) -> list[Any]:
-        entry = self._entries[start]
-        self._stream.container.seek(entry.timestamp, stream=self._stream)  # it lands there, or on an earlier key frame
-        packets = itertools.dropwhile(lambda packet: packet.pos != entry.pos, packets_of(self._stream))
-        return list(itertools.islice(packets, stop - start))
-
-
-def timeline_of(stream: Any, size: int) -> Timeline:
-    """`size` is the file's, in bytes."""
-    packets = packets_of(stream)
-    opening = list(itertools.islice(packets, _OPENING))
-    entries: Any = stream.index_entries if _is_mp4(stream) else ()
-    if (
-        0 < len(opening) <= len(entries) == stream.frames
-        and opening[0].is_keyframe
-        and opening[0].pts >= 0
-        and all(packet.pts > opening[0].pts for packet in opening[1:])
-        and entries[-1].pos + entries[-1].size <= size
-    ):
-        step = _steady_step(entries)
-        # Frames hidden between two edits would have broken the steady rate.
-        suspects = [*entries[:_REORDERING], *entries[-_REORDERING:]] if step else entries
-        if not any(entry.is_discard or not entry.size for entry in suspects):
-            return _Indexed(stream, step)
-    return Timeline(stream, [*opening, *packets])
+    def _key(self, place: int, least: int) -> int:
+        """The last key frame that is both stored and shown no later than a packet, or `least` if that is later."""
+        times, entries = self._packet_times, self._index.entries
+        keys = (at for at in range(place, least, -1) if entries[at].is_keyframe and times[at] <= times[place])
+        return next(keys, least)
 
 
-def _is_mp4(stream: Any) -> bool:
-    return "mp4" in stream.container.format.name
+def timeline_of(stream: Any, data: Encoded) -> Timeline:
+    index, packets = Index.of(stream, len(data)), packets_of(stream)
+    opening = list(itertools.islice(packets, 1))
+    indexed = _indexed(stream, data, index, opening[0]) if index and opening else None
+    return indexed or Timeline(stream, [*opening, *packets])
 
 
-def _steady_step(entries: Any) -> int | None:
-    """The time from each entry to the next, if it is the same at all the places that are looked at."""
-    if len(entries) < 2:
+def _indexed(stream: Any, data: Encoded, index: Index, first: Any) -> Timeline | None:
+    """None unless the packets are those that the file lists, in their order, which several edits would change."""
+    usual = len(index) == stream.frames and first.is_keyframe and stream.codec_context.name != "vp8"
+    listed = packet_times(data, stream.index, len(index)) if usual else None
+    if listed is None or not index.has_times(0, listed[0]):
         return None
-    start = entries[0].timestamp
-    step: int = entries[1].timestamp - start
-    places = [*range(0, len(entries), len(entries) // _PLACES | 1), len(entries) - 1]
-    return step if all(entries[at].timestamp == start + at * step for at in places) else None
+    times = listed[1] + first.pts
+    shown = times >= (0 if first.is_discard else max(0, first.pts))
+    shown[index.hidden()] = False
+    places = np.flatnonzero(shown)
+    places = places[np.argsort(times[places], kind="stable")]
+    return _Indexed(stream, index, times, places) if np.diff(times[places]).all() else None
