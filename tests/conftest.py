@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import wds_stages as ws
 from tests import loopback
-from tests.helpers import image_samples, shared, write_samples
+from tests.helpers import image_samples, read_streamed, shared, write_samples
 from tests.servers import CREDENTIALS, find_weed, s3_client, s3_server
 
 settings.register_profile(
@@ -70,9 +70,12 @@ def shards(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def photo_shards(tmp_path_factory):
-    """The 240 real photos."""
+    """The 240 real photos in 16 shards, under the keys 000000000 to 000000239."""
     pattern = tmp_path_factory.mktemp("photos") / "train-%06d.tar"
-    return [str(path) for path in ws.write_shards(shared("data/photos"), pattern).shards]
+    samples = [
+        sample | {"__key__": None} for sample in read_streamed(ws.write_shards(shared("data/photos"), pattern).shards)
+    ]
+    return [str(path) for path in ws.write_shards(samples, pattern, max_count=15, overwrite=True).shards]
 
 
 @pytest.fixture(scope="session")
