@@ -7,6 +7,9 @@ A cold `len` also opens the shards and plans the first block, on both sides.
 
 The table has a row of 2 KB for each of 250,000 samples and 750,000 more, and the process that joins it may
 allocate a quarter of the table's size (RLIMIT_DATA, above what it holds at the start).
+
+Joined shards hold a latent of 32 KB for each of 4,000 real photos, in the same order and in shards of another size.
+They are read beside shards that hold both, with nothing decoded; from a server on loopback, in wall time.
 """
 
 import itertools
@@ -14,6 +17,7 @@ import math
 import os
 import resource
 import shutil
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -23,7 +27,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import wds_stages as ws
+from tests.servers import http_server
 
+from . import inputs
 from .made_up import PER_SHARD, REAL_SHARDS, SIDES, write_large, write_real
 from .measure import drain, race, show
 from .released import both_versions
@@ -32,6 +38,7 @@ from .scale import afresh, megabytes
 SHARDS, RELEASED_SHARDS = 1000, 100
 SQL = "score > 5 AND label < 900"
 TABLE_ROWS, ROW_BYTES = 1_000_000, 2000
+JOINED = 4000
 
 
 def by_function(urls, index_dir, filtered, cold):
@@ -110,9 +117,42 @@ def first_batches(dataset):
     return drain(itertools.islice(dataset, 500))
 
 
+def joined_shards(data, scratch):
+    photos, latent = inputs.photos(data), np.zeros((4, 64, 64), np.float16)
+    own = [{"jpg": photos[number % len(photos)], "cls": number % 10} for number in range(JOINED)]
+    lists = (
+        inputs.write(scratch / "both", (sample | {"npy": latent} for sample in own), 250),
+        inputs.write(scratch / "photos", own, 250),
+        inputs.write(scratch / "latents", [{"npy": latent}] * JOINED, 300),
+    )
+
+    def datasets(place):
+        both, own, latents = (ws.IndexedShards(list(map(place, urls))) for urls in lists)
+        return both, own.join(latents)
+
+    stage = ws.bucket_batched(inputs.buckets_of(256), batch_size=32, size="jpg")
+    for name, steps in (("samples", ()), ("batches", (stage,))):
+        together, apart = race(*(partial(drain, each.compose(*steps)) for each in datasets(str)), rounds=15)
+        note = f"{JOINED / apart:,.0f} a second"
+        show(f"joined shards, {name}: rate over shards that hold both", together / apart, least=0.8, note=note)
+    with http_server(scratch) as server:
+
+        def epoch(which):  # afresh, or the ranges of the last would still be there
+            dataset = datasets(lambda url: url.replace(str(scratch), server.url))[which].compose(stage)
+            server.sent.clear()
+            began = time.perf_counter()
+            drain(dataset)
+            return time.perf_counter() - began
+
+        together, apart = np.median([[epoch(0), epoch(1)] for _ in range(7)], axis=0)
+        note = f"{JOINED / len(server.sent):.0f} samples a request"
+        show("joined shards, batches from a server: the same", together / apart, least=0.8, note=note)
+
+
 def run(data, scratch):
     warnings.filterwarnings("ignore", "each rank opens|the mix takes more")
     real = write_real(data, scratch / "shards")
     filters(real, scratch)
     large_table(real, scratch)
     classes(real)
+    joined_shards(data, scratch)

@@ -136,6 +136,7 @@ def test_processes_that_start_together_share_the_work(tmp_path, scans):
 
 def test_many_shards_are_indexed_by_several_processes(urls, monkeypatch):
     monkeypatch.setattr(indexing, "_PARALLEL_BYTES", 0)
+    monkeypatch.setattr(indexing, "_PATIENCE_SECONDS", 0)
     monkeypatch.setattr(indexing, "usable_cpus", lambda: 2)
     assert os.getpid() not in ws.IndexedShards(urls).sizes(lambda _: os.getpid()).length
     with pytest.raises(RuntimeError, match="killed while indexing"):
@@ -143,7 +144,8 @@ def test_many_shards_are_indexed_by_several_processes(urls, monkeypatch):
     assert keys(urls) == all_keys(20)
 
 
-def test_sizes_from_a_function_are_kept_only_under_a_size_id(urls):
+def test_sizes_from_a_function_are_kept_only_under_a_size_id(urls, monkeypatch):
+    monkeypatch.setattr(indexing, "usable_cpus", lambda: 1)
     calls = []
 
     def size(sample):

@@ -23,7 +23,7 @@ from wds_stages.sizing.measure import Measure
         Measure(None, "picture", prefer="npy"),
         Measure(None, "picture", skip=("png",)),
     ],
-    ids=lambda measure: measure.column,
+    ids=lambda measure: measure.id,
 )
 def test_every_set_of_fields_is_measured_as_in_a_stream(tmp_path, measure):
     def streamed(sample):
@@ -40,5 +40,6 @@ def test_every_set_of_fields_is_measured_as_in_a_stream(tmp_path, measure):
     members = [(f"{key}.{name}", data) for key, sample in enumerate(samples) for name, data in sample.items()]
     (path := tmp_path / "s.tar").write_bytes(tar_bytes(members))
     with path.open("rb") as file:
-        found = list(StoredSamples(scan(file, "s"), file.fileno(), "s").measured(measure))
+        made = StoredSamples(scan(file, "s"), file.fileno(), "s").made(measure)
+    found = [made.problems.get(row, size) for row, size in enumerate(made.values)]
     assert found == list(map(streamed, samples))

@@ -1,3 +1,4 @@
+import io
 import itertools
 import json
 import pickle
@@ -6,15 +7,27 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import soundfile
 
 import wds_stages as ws
-from tests.helpers import SIZES, Collect, all_keys, image_samples, image_stage, npy, real_keys, write_samples
+from tests.helpers import (
+    BUCKETS,
+    SIZES,
+    Collect,
+    all_keys,
+    encode,
+    image_samples,
+    image_stage,
+    npy,
+    real_keys,
+    smooth,
+    write_samples,
+)
 from tests.servers import http_server, served
 from wds_stages.catalog.choose import vocabulary
 from wds_stages.catalog.choose.groups import GroupTable
 from wds_stages.catalog.choose.key_hash import hash_keys
-from wds_stages.catalog.columns import JsonField
-from wds_stages.catalog.tar import indexing
+from wds_stages.catalog.tar import index_store, indexing
 from wds_stages.catalog.tar import reader as open_shard
 from wds_stages.catalog.values import Text
 from wds_stages.cli.main import main
@@ -133,6 +146,92 @@ def test_a_row_has_its_real_sizes_whatever_the_stage_measures(urls):
     assert numbers(shards.where(lambda row: row.shape == (*HW[3], 5) and row.hw == HW[3]).compose(by_length())) == [3]
 
 
+def seconds(n):
+    return (n % 6 + 1) / 2
+
+
+def tokens(n):
+    return n % 5 + 1
+
+
+def speech(tmp_path, **options):
+    def wav(n):
+        soundfile.write(file := io.BytesIO(), np.zeros(int(8000 * seconds(n))), 8000, format="WAV")
+        return file.getvalue()
+
+    samples = [
+        {"wav": wav(n), "input_ids.npy": npy(np.arange(tokens(n))), "json": b'{"d": %f}' % (seconds(n) + 0.001)}
+        for n in range(COUNT)
+    ]
+    return ws.IndexedShards(write_samples(tmp_path, samples, 3), **options)
+
+
+def under(dataset, size):
+    return numbers(dataset.compose(ws.bucket_batched(ws.LengthBuckets(), batch_size=4, size=size)))
+
+
+@pytest.mark.parametrize("block_size", [None, 11])
+@pytest.mark.parametrize("test", ["length < 2.2", lambda row: row.length < 2.2, lambda row: row.shape.length < 2.2])
+def test_length_is_the_stored_samples_or_is_refused(tmp_path, test, block_size):
+    short = speech(tmp_path, block_size=block_size, handler=Collect()).where(test)
+    expected = chosen(lambda n: seconds(n) < 2.2)
+    assert numbers(short) == under(short, None) == under(short, "wav") == under(short, ws.Seconds("json.d")) == expected
+    with pytest.raises(ValueError, match=r"'length' has no one meaning.* wav\.length, input_ids\.npy\.length, a JSON"):
+        under(short, "input_ids.npy")
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "wav.length < 2.2 AND input_ids.npy.length > 2",
+        lambda row: row["wav.length"] < 2.2 and row["input_ids.npy.length"] > 2,
+    ],
+)
+def test_a_fields_own_size_means_the_same_under_every_stage(tmp_path, test):
+    both, expected = speech(tmp_path).where(test), chosen(lambda n: seconds(n) < 2.2 and tokens(n) > 2)
+    assert numbers(both) == under(both, "wav") == under(both, "input_ids.npy") == expected
+
+
+def test_groups_by_length_are_the_same_under_every_stage(tmp_path):
+    shards = speech(tmp_path)
+    assert under(shards.group_by("length")[1.5], "input_ids.npy") == chosen(lambda n: seconds(n) == 1.5)
+    assert under(shards.group_by("input_ids.npy.length")[2], "wav") == chosen(lambda n: tokens(n) == 2)
+
+
+def test_a_fields_size_is_null_in_a_part_that_has_no_such_field(tmp_path):
+    text = ws.IndexedShards(write_samples(tmp_path / "text", [{"ids.npy": npy(np.arange(n))} for n in (2, 9)]))
+    both = ws.mix({"speech": speech(tmp_path), "text": text})
+    assert len(both.where("wav.length < 1 OR ids.npy.length > 5")) == 5 + 1
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_fields_of_one_kind_give_a_size_only_if_they_agree(tmp_path, extra):
+    arrays = [{"a.npy": npy(np.arange(tokens(n))), "b.npy": npy(np.arange(tokens(n) + extra))} for n in range(COUNT)]
+    images = [{"jpg": encode(smooth(*hw)), "mask.png": encode(smooth(hw[0], hw[1] + extra), "PNG")} for hw in HW]
+    short = ws.IndexedShards(write_samples(tmp_path / "arrays", arrays), handler=Collect()).where("length < 3")
+    wide = ws.IndexedShards(write_samples(tmp_path / "images", images), handler=Collect()).where("width > 60")
+    staged = wide.compose(ws.bucket_batched(BUCKETS, batch_size=4, size="jpg"))
+    for find, keeps, names in (
+        (lambda: numbers(short), lambda n: tokens(n) < 3, "a.npy.length, b.npy.length"),
+        (lambda: under(short, "b.npy"), lambda n: tokens(n) < 3, "a.npy.length, b.npy.length"),
+        (lambda: numbers(wide), lambda n: HW[n][1] > 60, "jpg.width, mask.png.width"),
+        (lambda: numbers(staged), lambda n: HW[n][1] > 60, "jpg.width, mask.png.width"),
+    ):
+        if extra:
+            with pytest.raises(ValueError, match=f"differs from field to field.*{names}"):
+                find()
+        else:
+            assert find() == chosen(keeps)
+
+
+def test_a_size_that_only_the_stage_has_is_refused(tmp_path):
+    samples = [{"json": b'{"a": %d, "b": 9}' % tokens(n)} for n in range(COUNT)]
+    shards = ws.IndexedShards(write_samples(tmp_path, samples), handler=Collect())
+    with pytest.raises(ValueError, match=r"would depend on the stage.* a JSON field"):
+        under(shards.where("length < 3"), "json.a")
+    assert under(shards.where("a < 3"), "json.b") == chosen(lambda n: tokens(n) < 3)
+
+
 def test_a_sample_with_no_picture_has_no_width(tmp_path):
     shards = ws.IndexedShards(write_samples(tmp_path, [{"npy": npy(np.arange(5))}]))
     for test in (lambda row: row.width < 512, "width < 512"):
@@ -177,9 +276,9 @@ def test_filters_on_keys_and_indexed_values_download_no_media(urls):
 def test_a_slip_in_a_name_costs_a_look_at_few_shards(tmp_path, monkeypatch):
     monkeypatch.setattr(vocabulary, "SEARCHED", 6)
     paths = write_samples(tmp_path, [{"json": json.dumps(row).encode()} for row in ROWS], 10)
-    shards, read, column = ws.IndexedShards(paths), set(), JsonField.read
+    shards, read, add = ws.IndexedShards(paths), set(), index_store.add_column
     monkeypatch.setattr(
-        JsonField, "read", lambda self, index: read.add((self.path, index.key(0))) or column(self, index)
+        index_store, "add_column", lambda index, c, *rest: read.add((c.path, index.key(0))) or add(index, c, *rest)
     )
     with pytest.raises(ValueError, match=r"did you mean 'score'.* write json.scre$"):
         len(shards.where("scre > 5"))
@@ -276,7 +375,7 @@ def test_a_mix_of_groups_reads_the_field_once_for_them_all(urls, block_size, mon
     groups, divided, divide = shards.group_by("cls"), [], GroupTable._divided
     monkeypatch.setattr(GroupTable, "_divided", lambda *arguments: divided.append(1) or divide(*arguments))
     batches = list(ws.mix(groups, weights=[1, 1, 1], total=30).compose(image_stage()))
-    assert Counter(int(key) % 3 for key in real_keys(batches)) == {0: 10, 1: 10, 2: 10} or block_size
+    assert Counter(int(key) % 3 for key in real_keys(batches)) == {0: 10, 1: 10, 2: 10}
     assert all(int(key) % 3 == part for b in batches for key, part in zip(b["__key__"], b["__source__"]))
     assert set(real_keys(batches)) == {f"{n:04d}" for n in chosen(lambda n: n % 3 == 0 or n < 9)}
     # Each block once for the parts' sizes and once for the plans, however many groups ask, and however often.

@@ -32,12 +32,16 @@ class Row(NamedTuple):
 
 @dataclass
 class Data:
-    """`a` and `b` are lists of shards, and `b` has half the samples. `folder` is for manifests and tables."""
+    """`a` and `b` are lists of shards, and `b` has half the samples. `folder` is for manifests and tables.
+
+    `others` are shards in another order, with a `rating.cls` (the score, negated) for each of `a` whose score is not 0.
+    """
 
     folder: Path
     a: list
     b: list
     rows: list
+    others: list
 
 
 def write_data(folder, count, shards, broken_every=0):
@@ -62,4 +66,7 @@ def write_data(folder, count, shards, broken_every=0):
                 members += [(f"{row.key}.{name}", value) for name, value in fields.items()]
             (path := folder / f"{part}-{shard:02d}.tar").write_bytes(tar_bytes(members))
             urls.setdefault(part, []).append(str(path))
-    return Data(folder, urls["a"], urls["b"], rows)
+    rated = [(f"{row.key}.rating.cls", b"%d" % -row.score) for row in rows[:count] if row.score][::-1]
+    for shard in range(2):
+        (folder / f"others-{shard}.tar").write_bytes(tar_bytes(rated[shard::2]))
+    return Data(folder, urls["a"], urls["b"], rows, [str(folder / f"others-{shard}.tar") for shard in range(2)])

@@ -3,6 +3,7 @@
 Keep batches near 4 samples: the small data has 48, and the tests resume at every step.
 """
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -161,6 +162,17 @@ def in_split(row):
     return row.part == "a" and row.score >= 2 and hash_keys(Text.of([row.key]), 0)[0] < 0.9 * 2**64
 
 
+def joined_with_shards(data, **options):
+    return in_blocks(data, **options).join(ws.IndexedShards(data.others), missing="drop").where("rating.cls <= -3")
+
+
+def computed(data, **options):
+    def doubled(sample):
+        return {"twice": 2 * json.loads(sample["json"])["score"]}
+
+    return plain(data, **options).compute(doubled, id="doubled").where("twice >= 6")
+
+
 def by_language(data, **options):
     return ws.mix(in_blocks(data).group_by("lang"), repeats={"x": 2}, **options)
 
@@ -176,5 +188,7 @@ SOURCES = {
     "filtered blocks": SourceLine(lambda data, **options: by_score(in_blocks(data, **options)), good, at_home=0.6),
     "manifest in blocks, by SQL": SourceLine(by_manifest, good, at_home=0.6),
     "joined and split": SourceLine(joined_and_split, in_split),
+    "joined with shards, in blocks": SourceLine(joined_with_shards, good, at_home=0.6),
+    "computed": SourceLine(computed, good),
     "groups in blocks": SourceLine(by_language, lambda row: (row.part == "a") * (1 + (row.lang == "x")), at_home=0.6),
 }

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..core.shape import Array, Sizes
+from ..media.paths import json_value
 from ..plans.population import Population
 from ..sizing.measure import Measure
 from .columns import Column
 from .tar.shard_list import ShardList
-from .values import Values
+from .values import ListValues, Problems, Values
 
 # One of webdataset's steps, such as `.decode()`.
 Pipe: TypeAlias = Callable[[Iterator[Any]], Iterable[Any]]
@@ -98,13 +100,23 @@ class Source(ABC):
     def columns(self, cut: Cut, columns: Sequence[Column]) -> list[Any]:
         """Each column, with a value for every row of that block."""
 
+    def check(self, columns: Sequence[Column]) -> None:
+        """Is told which columns choose its samples, for `ShardList.check`."""
+        self.shards.check(columns)
+
+    def numbers(self, cut: Cut) -> Array:
+        """The storage number of every row of that block."""
+        population = self.block(cut, Request.bare()).population
+        numbers: Array = population.stored(np.arange(population.count))
+        return numbers
+
     @abstractmethod
     def key(self) -> Any:
         """Plain values that settle which samples it gives, so that counts of them can be kept; or None."""
 
     def sizes_key(self, measure: Measure | None) -> Any:
         """The same for the sizes that a measure gives them. Stages that name one field differently get one key."""
-        return "no sizes" if measure is None else self.shards.plainest(measure).column
+        return "no sizes" if measure is None else self.shards.plainest(measure).id
 
     def extent(self, request: Request) -> int:
         """The rows that its blocks must hold between them."""
@@ -152,6 +164,10 @@ class Source(ABC):
         """The names of the fields that `complete` adds."""
         return ()
 
+    def added_key(self) -> Any:
+        """Plain values that settle what `complete` adds to a sample, whichever samples there are."""
+        return []
+
     def splits(self, seed: int) -> int:
         """How many times it has been split with this seed."""
         return 0
@@ -160,9 +176,27 @@ class Source(ABC):
         """One of those, with a value for every row of the block."""
         raise KeyError(name)
 
+    def joined_path(self, cut: Cut, name: str, path: str) -> Values:
+        """The same for a path, such as "meta.lang", that begins with one of those."""
+        documents = self.joined_column(cut, name)
+        values, problems = [], dict(documents.problems)
+        for row, document in enumerate(documents.tolist()):
+            document, parsed = document.encode() if isinstance(document, str) else document, dict[str, Any]()
+            values.append(json_value({name: document}, path, parsed))
+            if parsed[name] is None and document not in (None, b"", b"null"):
+                problems[row] = f"has a joined {name!r} that is not JSON; fix its row"
+        return ListValues(values, problems=Problems.of(problems))
+
     def complete(self, numbers: Array, samples: list[Any]) -> None:
         """Adds to samples that have been read (or are errors) the fields that are not in their shards."""
         return
+
+    def reading(self, used: Collection[str] | None, measured: Collection[str] | None) -> Source:
+        """This source, free to add only the fields that its steps use and the paths that a stage measures.
+
+        With None for `used` it keeps what it was told before. With None for `measured` it adds all.
+        """
+        return self
 
     def pipes(self, number: int) -> Sequence[Pipe]:
         """The steps that apply to this sample alone, before the dataset's own."""
@@ -193,6 +227,12 @@ class Wrapper(Source):
     def columns(self, cut: Cut, columns: Sequence[Column]) -> list[Any]:
         return self.inner.columns(cut, columns)
 
+    def numbers(self, cut: Cut) -> Array:
+        return self.inner.numbers(cut)
+
+    def check(self, columns: Sequence[Column]) -> None:
+        self.inner.check(columns)
+
     def key(self) -> Any:
         return self.inner.key()
 
@@ -206,11 +246,34 @@ class Wrapper(Source):
     def joined(self) -> Sequence[str]:
         return self.inner.joined
 
+    def added_key(self) -> Any:
+        """Where it adds fields itself, that is its own part of `key`."""
+        if len(self.joined) == len(self.inner.joined):
+            return self.inner.added_key()
+        alone = copy.copy(self)
+        alone.inner = _KeyedByAdded(self.inner)
+        return alone.key()
+
     def splits(self, seed: int) -> int:
         return self.inner.splits(seed)
 
     def joined_column(self, cut: Cut, name: str) -> Values:
         return self.inner.joined_column(cut, name)
 
+    def joined_path(self, cut: Cut, name: str, path: str) -> Values:
+        own = self.joined.count(name) > self.inner.joined.count(name)
+        return super().joined_path(cut, name, path) if own else self.inner.joined_path(cut, name, path)
+
     def complete(self, numbers: Array, samples: list[Any]) -> None:
         self.inner.complete(numbers, samples)
+
+    def reading(self, used: Collection[str] | None, measured: Collection[str] | None) -> Source:
+        """One that adds fields may need any of the others to find them."""
+        result = copy.copy(self)
+        result.inner = self.inner.reading(used, measured if len(self.joined) == len(self.inner.joined) else None)
+        return result
+
+
+class _KeyedByAdded(Wrapper):
+    def key(self) -> Any:
+        return ["added", self.inner.added_key()]

@@ -53,7 +53,7 @@ class Problems(Mapping[int, str]):
         return cls(np.array(rows, np.int64), np.arange(len(rows)), [problems[row] for row in rows])
 
     def take(self, rows: Array) -> Problems:
-        """Those of a column of just these rows, which are in rising order."""
+        """Those of a column of just these rows."""
         if not len(self):
             return self
         at = self.rows.searchsorted(rows).clip(max=len(self) - 1)
@@ -105,8 +105,20 @@ class Values:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.tolist())
 
+    def __getitem__(self, row: int) -> Any:
+        return self._list[row]
+
     def tolist(self) -> list[Any]:
         raise NotImplementedError
+
+    def as_numbers(self) -> Array | None:
+        """Whole numbers or floats, with 0 or NaN for None; None for a column of anything else."""
+        values = self.tolist()
+        kinds = set(map(type, values)) - {type(None)}
+        with contextlib.suppress(OverflowError):
+            if kinds <= {int, float}:
+                return np.array([value or 0 for value in values], np.float64 if float in kinds else np.int64)
+        return None
 
     def arrow(self) -> Any:
         """Values of no one Arrow type, such as numbers mixed with text, have the type JSON."""
@@ -121,7 +133,7 @@ class Values:
         return Text.of(self.tolist())
 
     def take(self, rows: Array) -> Values:
-        """Some rows, in rising order. The column is converted once, however many times this is called."""
+        """Some rows. The column is converted once, however many times this is called."""
         return _Taken(self, rows, problems=self.problems.take(rows))
 
     @functools.cached_property
@@ -146,6 +158,36 @@ class _Taken(Values):
 
     def arrow(self) -> Any:
         return self.whole._array.take(self.rows)
+
+
+@dataclass
+class Blank(Values):
+    """No sample has a value."""
+
+    rows: int
+
+    def __len__(self) -> int:
+        return self.rows
+
+    def tolist(self) -> list[Any]:
+        return [None] * self.rows
+
+    def arrow(self) -> Any:
+        return pyarrow().nulls(self.rows)
+
+    def is_blank(self) -> bool:
+        return True
+
+
+@dataclass
+class ListValues(Values):
+    values: list[Any]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def tolist(self) -> list[Any]:
+        return list(self.values)
 
 
 @dataclass
@@ -189,6 +231,9 @@ class JsonValues(Values):
 
     def arrow(self) -> Any:
         return super().arrow() if self.numbers is None else pyarrow().array(self.numbers, from_pandas=True)
+
+    def as_numbers(self) -> Array | None:
+        return super().as_numbers() if self.numbers is None else self.numbers
 
     def is_blank(self) -> bool:
         return len(self.document) == 6 * self.rows and self.document.count(b"null") == self.rows
@@ -255,8 +300,18 @@ class ArrowValues(Values):
         values: list[Any] = self.array.to_pylist()
         return [None if v is None else json.loads(v) for v in values] if is_json(self.array.type) else values
 
+    def __getitem__(self, row: int) -> Any:
+        return ArrowValues(self.array.slice(row, 1)).tolist()[0]
+
     def arrow(self) -> Any:
         return self.array
+
+    def as_numbers(self) -> Array | None:
+        types, kind = pyarrow().types, self.array.type
+        if not (types.is_integer(kind) or types.is_floating(kind)):
+            return super().as_numbers()
+        numbers: Array = self.array.fill_null(0).to_numpy()
+        return numbers.astype(np.int64 if types.is_integer(kind) else np.float64)
 
     def is_blank(self) -> bool:
         return bool(self.array.null_count == len(self.array))
@@ -283,6 +338,10 @@ class Chained(Values):
         pa, arrays = pyarrow(), [part.arrow() for part in self.parts]
         kind = common_type({array.type for array in arrays})
         return pa.chunked_array([chunk for a in arrays for chunk in pa.chunked_array(as_type(a, kind)).chunks], kind)
+
+    def as_numbers(self) -> Array | None:
+        parts = [numbers for part in self.parts if (numbers := part.as_numbers()) is not None]
+        return np.concatenate(parts) if len(parts) == len(self.parts) else None
 
     def is_blank(self) -> bool:
         return all(part.is_blank() for part in self.parts)

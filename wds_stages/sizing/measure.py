@@ -38,7 +38,7 @@ _NO_FILM = _SETTLED | {ending for ending, kind in BY_ENDING.items() if kind is n
 
 @dataclass(frozen=True)
 class Measure:
-    """The column of sizes: it gives a sample's Shape, or raises.
+    """The `Column` of sizes: it gives a sample's Shape, or raises.
 
     When `spec` is None, the transform's field `prefer` is tried first, and its companions `skip` never. With
     `axes`, as in "CHW", the size is an array's. It and the rest are those of `Wanted`.
@@ -77,7 +77,7 @@ class Measure:
             raise ValueError("size_id names a function given as size=; other sizes are kept without one")
 
     @property
-    def column(self) -> str | None:
+    def id(self) -> str | None:
         """The name under which an index keeps these sizes; None if it must not."""
         if callable(self.spec):
             return None if self.size_id is None else f"size function {self.size_id}"
@@ -87,6 +87,32 @@ class Measure:
         unusual |= {"longest": True} if self.longest else {}
         parts = [self.measures, spec, self.prefer, self.skip, *([unusual] if unusual else [])]
         return "size " + json.dumps(parts, sort_keys=True)
+
+    @property
+    def column(self) -> str | None:
+        return self.id
+
+    @property
+    def gives(self) -> Literal["sizes"]:
+        return "sizes"
+
+    @property
+    def part(self) -> None:
+        return None
+
+    @property
+    def is_function(self) -> bool:
+        return callable(self.spec)
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {"size": self.spec, "measures": self.measures}
+
+    @property
+    def named(self) -> list[str]:
+        """The fields and paths that it names."""
+        spec = self.prefer if self.spec is None else self.spec
+        return [*spec.values()] if isinstance(spec, Mapping) else spec.split(";") if isinstance(spec, str) else []
 
     @functools.cached_property
     def wanted(self) -> Wanted:
@@ -114,6 +140,35 @@ class Measure:
         rivals = self._named(fields) or [name for name in fields if extension(name) not in NOT_MEDIA]
         alone = len(rivals) == 1 and rivals == preferred and self.axes is None
         return replace(self, prefer=None, skip=()) if alone or not preferred else self
+
+    def plainest(self, fields: Collection[str], always: Collection[str] = ()) -> Measure:
+        """As `stands_for`, where a field that `size=` names and one that a transform takes are also one and the same.
+
+        `always` are the fields that no sample lacks.
+
+        >>> Measure("jpg;png", "picture").plainest(["jpg", "json"]) == Measure(None, "picture")
+        True
+        >>> Measure(None, "picture", prefer="jpg").plainest(["jpg", "mask.png"], always=["jpg"]).spec
+        'jpg'
+        """
+        measure = self.stands_for(fields)
+        spec = measure.prefer if measure.spec is None else measure.spec
+        named = _among(spec, fields) if isinstance(spec, str) else []
+        if len(named) != 1 or measure.axes is not None:
+            return measure
+        alone = all(name in named or extension(name) in (*NOT_MEDIA, "json") for name in fields)
+        if not (alone or named[0] in always):
+            return measure
+        kind, taken = BY_ENDING.get(extension(named[0])), replace(measure, spec=None, prefer=named[0], skip=())
+        if kind and measure.measures in kind.measures and (default := taken.stands_for(fields)).prefer is None:
+            return default
+        if alone and named[0] in always and extension(named[0]) == "npy" and measure.measures == "length":
+            return replace(taken, prefer=None)
+        return replace(taken, spec=named[0], prefer=None)
+
+    def accepts(self, kept: Mapping[str, Any], fields: Collection[str]) -> bool:
+        """Not sizes from a probe that has since been corrected."""
+        return bool(kept.get("revision", 0) >= self.revision(fields, failed=bool(kept["problems"])))
 
     def revision(self, fields: Collection[str], *, failed: bool = False) -> int:
         """The least revision of the probes whose sizes hold, in a shard with these fields.

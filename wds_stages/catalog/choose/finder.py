@@ -21,7 +21,7 @@ class Finder:
     """Goes through the keys a block at a time. The last block's are kept, so in a dataset of one it is quick."""
 
     def __init__(self, source: Source, block_size: int) -> None:
-        self._source, self._block_size = source, block_size
+        self._source, self._block_size = source.wrapped(lambda leaf: leaf.reading(None, None)), block_size
         self._last: dict[int, tuple[Cut, Array, Array]] = {}  # for each part
 
     def __getstate__(self) -> dict[str, Any]:

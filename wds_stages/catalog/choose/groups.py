@@ -18,11 +18,11 @@ from ...core.shape import Array, Sizes
 from ...plans.course import Tally
 from ...plans.population import BLOCK_SIZE, Population
 from ...sizing.measure import Measure
-from ..columns import Column, join_column
+from ..columns import Column, join_column, label
 from ..counts import Tallies
 from ..source import Block, Cut, Request, Source, Wrapper
 from ..values import Problems, Values
-from .block_columns import BUILT_IN, BlockColumns
+from .block_columns import BlockColumns, stored_columns
 from .vocabulary import Vocabulary
 
 MOST_GROUPS = 100_000
@@ -45,6 +45,7 @@ class GroupTable:
     def __init__(self, source: Source, field: str, block_size: int) -> None:
         self.source, self.field = source, field
         self.blocks = len(source.cuts(block_size))
+        source.check(stored_columns(source, [field]))
         self._last: tuple[Cut, Measure | None, dict[Any, _Members]] | None = None
         self._columns: dict[Cut, dict[Any, Any]] = {}
         # A mix passes over a rare group many times in one block, so the rarest are held whole.
@@ -79,8 +80,7 @@ class GroupTable:
         return last[2]
 
     def _divided(self, rows: BlockColumns) -> dict[Any, _Members]:
-        plain = self.field in BUILT_IN and self.field not in self.source.joined
-        values = rows.built_in(self.field) if plain else rows.fields([self.field])[0]
+        values = rows[self.field]
         listed, population = values.tolist(), rows.block.population
         for row in values.problems:
             listed[row] = None
@@ -144,7 +144,7 @@ class Group(Wrapper):
     def __init__(self, grouping: GroupTable, value: Any) -> None:
         super().__init__(grouping.source)
         self._grouping, self._value = grouping, value
-        # A filter on sizes may answer otherwise under another measure, and columns must match the block just given.
+        # That of the block last given, whose pieces are at hand.
         self._request = Request.bare()
 
     def key(self) -> Any:
@@ -163,11 +163,22 @@ class Group(Wrapper):
         return Block(Population(len(numbers), sizes, runs, numbers=numbers), problems)
 
     def columns(self, cut: Cut, columns: Sequence[Column]) -> list[Any]:
-        return [self._own(cut, each.column or uuid.uuid4(), partial(self._stored, column=each)) for each in columns]
+        return [
+            self._own(cut, label(each) if each.id else uuid.uuid4(), partial(self._stored, column=each))
+            for each in columns
+        ]
 
     def joined_column(self, cut: Cut, name: str) -> Values:
-        values: Values = self._own(cut, ("joined", name), partial(self.inner.joined_column, name=name))
+        values: Values = self._own(cut, (name,), partial(self.inner.joined_column, name=name))
         return values
+
+    def joined_path(self, cut: Cut, name: str, path: str) -> Values:
+        values: Values = self._own(cut, (name, path), partial(self.inner.joined_path, name=name, path=path))
+        return values
+
+    def numbers(self, cut: Cut) -> Array:
+        pieces = (self._grouping.piece(inner, self._request, self._value) for inner in self._cuts(cut))
+        return np.concatenate([piece.numbers for piece in pieces])
 
     def _stored(self, cut: Cut, column: Column) -> Any:
         return self.inner.columns(cut, [column])[0]

@@ -16,7 +16,7 @@ from ..source import Request, Source
 from ..tar.reader import Reader
 from ..tar.shard_list import ShardList
 from ..tar.source import AllSamples
-from .block_columns import BUILT_IN, BlockColumns, path_into
+from .block_columns import BUILT_IN, BlockColumns, path_into, size_named
 
 _SAMPLED, _LISTED, _LEVELS = 8, 60, 3
 # The search for a field stops after so many blocks of so many samples, or a slip would cost a pass over a billion.
@@ -41,6 +41,8 @@ class Vocabulary:
     def has(self, name: str) -> bool:
         """For a field that is None throughout a block."""
         path, parts = name.removeprefix("json."), [*self._parts, *(j for j in self._joins if path_into(j.joined, name))]
+        if self._is_size(name):
+            return True
         if name not in self._found and (path in self.names() or any(self._holds(part, name) for part in parts)):
             self._found.add(name)
         return name in self._found
@@ -58,7 +60,9 @@ class Vocabulary:
         def found(shards: ShardList, numbers: Iterable[int]) -> bool:
             return any(not shards.columns(np.array([number]), [field])[0].is_blank() for number in numbers)
 
-        if name.startswith("json.") or name in self._joined or any(each.holds(field) for each in lists):
+        if name.startswith("json.") or name in self._joined or self._is_size(name):
+            return name
+        if any(each.holds(field) for each in lists):
             return name
         if path_into(self._joined, name):
             return in_any_case(name, self.names())
@@ -86,6 +90,9 @@ class Vocabulary:
         known = list(dict.fromkeys([*built_in, *self.names()]))
         guess = "".join(f"did you mean {each!r}? " for each in difflib.get_close_matches(name, known, 1))
         return f"{guess}the known ones are {', '.join(known[:_LISTED])}" + " and more" * (len(known) > _LISTED)
+
+    def _is_size(self, name: str) -> bool:
+        return any(size_named(part, name) for part in (*self._parts, *self._joins))
 
     def _holds(self, part: Source, name: str) -> bool:
         cuts = part.cuts(_BLOCK_SIZE)[:_BLOCKS]

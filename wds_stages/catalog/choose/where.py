@@ -16,7 +16,7 @@ from ...core.naming import sample_name, shown
 from ...core.shape import Array, Shape
 from ..source import Block, Cut, Request, Source, Wrapper
 from ..values import Values
-from .block_columns import BUILT_IN, BlockColumns
+from .block_columns import BUILT_IN, BlockColumns, size_named, stored_columns
 from .key_hash import hash_keys, mixed
 from .sql import Expression
 from .vocabulary import Vocabulary, in_any_case
@@ -24,6 +24,7 @@ from .vocabulary import Vocabulary, in_any_case
 
 class Test(ABC):
     by_place = False  # whether its answers are known to depend on where the shards lie
+    names: Sequence[str] = ()  # the columns that it is known to use
 
     @abstractmethod
     def judge(self, rows: BlockColumns) -> tuple[Array, Mapping[int, str]]:
@@ -49,14 +50,28 @@ class Filtered(Wrapper):
     def splits(self, seed: int) -> int:
         return self.inner.splits(seed) + self._test.splits(seed)
 
+    def extent(self, request: Request) -> int:
+        extent = self.inner.extent(request)
+        self.check(stored_columns(self.inner, self._test.names))  # before counts that were kept are trusted
+        return extent
+
     def block(self, cut: Cut, request: Request) -> Block:
         rows = BlockColumns(self.inner, cut, request)
-        return rows.block.keeping(*self._test.judge(rows)) if len(rows.members) else rows.block
+        if not len(rows.members):
+            return rows.block
+        kept, problems = self._test.judge(rows)
+        # The user may have meant the stage's sizes, so it must make no difference.
+        if staged := rows.with_stage_sizes():
+            others, doubted = self._test.judge(staged)
+            if len(odd := np.setdiff1d(np.setxor1d(kept, others), [*problems, *doubted])):
+                raise rows.two_meanings(int(odd[0]))
+        return rows.block.keeping(kept, problems)
 
 
 class Sql(Test):
     def __init__(self, text: str, vocabulary: Vocabulary) -> None:
         self._expression, self._vocabulary = Expression(text), vocabulary
+        self.names = self._expression.names
         self.by_place = "url" in map(str.lower, self._expression.names)
 
     def key(self) -> Any:
@@ -120,6 +135,8 @@ class _Lists(dict[str, list[Any]]):
             self[name] = _zipped(tuple, [self._rows.built_in("height"), self._rows.built_in("width")])
         elif name == "shape":
             self[name] = _zipped(Shape._make, self._rows.shapes())
+        elif size_named(self._rows.source, name):
+            self[name] = _listed(self._rows[name])
         else:
             raise KeyError(f"where() has no {name!r}; name it in fields=, as in where(fn, fields=[{name!r}])")
         return self[name]
@@ -172,7 +189,7 @@ class Row:
 class Function(Test):
     def __init__(self, keeps: Callable[[Row], Any], fields: Iterable[str], id: str | None, vocabulary: Vocabulary):
         self._keeps, self._id, self._vocabulary = keeps, id, vocabulary
-        self._fields = [fields] if isinstance(fields, str) else list(fields)
+        self.names = self._fields = [fields] if isinstance(fields, str) else list(fields)
         if not all(isinstance(name, str) for name in [*self._fields, "" if id is None else id]):
             raise TypeError(f"where's fields and id must be strings, not {self._fields!r} and {id!r}")
 
@@ -229,6 +246,8 @@ class Split(Test):
     start: float
     stop: float
     seed: int
+
+    names = ("key",)
 
     @classmethod
     def each_of(cls, fractions: Sequence[float], seed: int) -> list[Split]:

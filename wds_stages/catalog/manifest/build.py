@@ -9,7 +9,7 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,11 +25,10 @@ from ...storage.parallel import Background
 from ...storage.remote import CONNECTIONS, RemoteFile, file_system
 from ...storage.shard import Shard
 from ...storage.urls import INDEX_SUFFIX, local_path
-from ..columns import KEYS, Column, read_column
+from ..columns import KEYS, Column, Computed, read_column
 from ..tar.index import ShardIndex
 from ..tar.index_store import IndexStore
-from ..tar.indexing import Entry, index_shards
-from . import layout
+from ..tar.indexing import Entry, Indexed, index_shards
 from .file import Listed, Manifest
 from .places import SUFFIX, is_manifest, relative
 from .writer import Writer
@@ -44,6 +43,7 @@ class Built:
     samples: int = 0
     reused: int = 0  # shards whose rows came from an earlier manifest
     errors: Sequence[str] = ()
+    indexed: Sequence[Indexed] = ()  # the other shards
 
 
 def build_manifest(
@@ -72,17 +72,25 @@ def build_manifest(
         urls, target = urls[part], f"{target}.part-{part.start}-of-{part.step}"
         if not urls:
             return Built(target)
-    kept = [layout.column_of(entry) for manifest in earlier for entry in manifest.described.values()]
-    columns = list({column.column: column for column in (KEYS, *columns, *kept)}.values())
+    asked = [KEYS, *columns, *(column for manifest in earlier for column in manifest.columns)]
+    first = {each.id: each for each in reversed(asked) if each.part is None}  # which has the function
+    columns = [first[id] for id in dict.fromkeys(each.id for each in asked)]
     paths = [relative(url, target) for url in urls]
+    todo = dict(zip(paths, urls))
+    reusable = [(manifest, _take_unchanged(manifest, todo, target, columns)) for manifest in earlier]
+    with Background(CONNECTIONS) as pool:
+        versions = list(pool.map(lambda url: _version(Shard(url, store.options)), todo.values()))
+    # The indexes are also what a stopped build goes on from.
+    found = index_shards(list(todo.values()), store, columns, workers=workers, read=False)
+    faults = {path: (indexed.entry, indexed.errors) for path, indexed in zip(todo, found)}
+    columns = [each for column in columns for each in _with_parts(column, earlier, found)]
     folder = Path(local_path(target) or cache_home() / "manifest").absolute().parent
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=folder) as spill:
-        writer, todo = Writer(columns, spill), dict(zip(paths, urls))
-        reused = sum(_reuse(manifest, todo, target, columns, writer) for manifest in earlier)
-        faults = _index(
-            {path: url for path, url in todo.items() if path not in writer}, store, columns, writer, workers
-        )
+        writer, reused = Writer(columns, spill), sum(len(same) for _, same in reusable)
+        for manifest, same in reusable:
+            _copy(manifest, same, columns, writer)
+        _gather(list(zip(todo, versions, found)), columns, writer)
         listed, errors = _listing(paths, writer, faults)
         if not listed:
             raise ShardError(f"none of the {len(paths)} shards can be read; the first: {errors[0][1]}")
@@ -94,7 +102,7 @@ def build_manifest(
             samples = writer.write(file, listed, errors)
     for url in parts if part is None else ():
         _remove(url, store.options)
-    return Built(target, len(listed), samples, reused, [text for _, text in errors])
+    return Built(target, len(listed), samples, reused, [text for _, text in errors], found)
 
 
 def _with_listed(urls: Sequence[str], given: Mapping[str, Manifest], target: str) -> list[str]:
@@ -107,22 +115,35 @@ def _with_listed(urls: Sequence[str], given: Mapping[str, Manifest], target: str
     return found
 
 
-def _reuse(manifest: Manifest, todo: Mapping[str, str], target: str, columns: Sequence[Column], writer: Writer) -> int:
-    """Copies the rows of the shards that have not changed since `manifest` was made, and gives their number."""
+def _take_unchanged(manifest: Manifest, todo: dict[str, str], target: str, columns: Sequence[Column]) -> dict[int, str]:
+    """Takes out of `todo` the shards that have not changed since `manifest` was made, and gives their paths."""
     if not all(map(manifest.holds, columns)):
-        return 0
+        return {}
     paths = {number: relative(manifest.shard_url(number), target) for number in manifest.stored_shards().tolist()}
-    wanted = [number for number, path in paths.items() if path in todo and path not in writer]
+    wanted = [number for number, path in paths.items() if path in todo]
     with Background(CONNECTIONS) as pool:
-        versions = pool.map(lambda number: _version(Shard(todo[paths[number]], manifest.options)), wanted)
-        same = np.array([n for n, version in zip(wanted, versions) if version == manifest.listed(n).version], np.int64)
-    if len(same):
-        writer.note_fields(manifest.fields, manifest.always)
+        versions = list(pool.map(lambda number: _version(Shard(todo[paths[number]], manifest.options)), wanted))
+    same = [number for number, version in zip(wanted, versions) if version == manifest.listed(number).version]
+    return {number: paths[number] for number in same if todo.pop(paths[number], None)}
+
+
+def _with_parts(column: Column, earlier: Sequence[Manifest], found: Sequence[Indexed]) -> list[Column]:
+    """A computed column is listed for its problems, and then once for each name in its records."""
+    if not isinstance(column, Computed):
+        return [column]
+    names = [name for manifest in earlier for name in manifest.names_in(column)]
+    names += [name for indexed in found if indexed.entry for name in indexed.entry.records[column.id]]
+    return [column, *(replace(column, part=name) for name in dict.fromkeys(names))]
+
+
+def _copy(manifest: Manifest, paths: Mapping[int, str], columns: Sequence[Column], writer: Writer) -> None:
+    if not len(same := np.array(list(paths), np.int64)):
+        return
+    writer.note_fields(manifest.fields, manifest.always)
     groups = np.split(same, np.flatnonzero(np.diff(manifest.counts[same].cumsum() // _ROWS_AT_ONCE)) + 1)
-    for numbers in tqdm(groups if len(same) else (), desc="copying", unit="M samples", delay=1):
+    for numbers in tqdm(groups, desc="copying", unit="M samples", delay=1):
         shards = [manifest.listed(number)._replace(path=paths[number]) for number in numbers.tolist()]
         writer.add(shards, manifest.read(numbers, columns))
-    return len(same)
 
 
 def _version(shard: Shard) -> str | None:
@@ -134,14 +155,9 @@ def _version(shard: Shard) -> str | None:
         return None
 
 
-def _index(
-    todo: Mapping[str, str], store: IndexStore, columns: Sequence[Column], writer: Writer, workers: int | None
-) -> dict[str, tuple[Entry | None, list[ShardError]]]:
-    """Adds shards from their indexes, which are also what a stopped build goes on from."""
-    with Background(CONNECTIONS) as pool:
-        versions = list(pool.map(lambda url: _version(Shard(url, store.options)), todo.values()))
-    found = index_shards(list(todo.values()), store, columns, workers=workers, read=False)
-    for path, version, indexed in tqdm(list(zip(todo, versions, found)), desc="gathering", unit="shard", delay=1):
+def _gather(shards: Sequence[tuple[str, str | None, Indexed]], columns: Sequence[Column], writer: Writer) -> None:
+    """Adds shards from their indexes, given each one's path and version."""
+    for path, version, indexed in tqdm(shards, desc="gathering", unit="shard", delay=1):
         if (entry := indexed.entry) is not None:
             index = ShardIndex(*arrayfile.load(entry.index_path, verify=False))
             version = "" if indexed.errors else version or ""  # a damaged shard is looked at again each time
@@ -150,7 +166,6 @@ def _index(
                 writer.note_fields(fields, [name for name, count in zip(fields, members) if count == entry.samples])
             shard = Listed(path, entry.samples, entry.content, entry.fingerprint, entry.plain, version)
             writer.add([shard], [read_column(index, column) for column in columns])
-    return {path: (indexed.entry, indexed.errors) for path, indexed in zip(todo, found)}
 
 
 def _listing(

@@ -15,10 +15,9 @@ import numpy as np
 from ...core.errors import ShardError
 from ...core.naming import shown
 from ...core.shape import Array
-from ...sizing.measure import Measure
 from ...storage.ranges import Ranges
 from ...storage.urls import local_path
-from ..columns import Column
+from ..columns import Column, label
 from ..values import pyarrow
 from . import layout
 from .places import origin, resolve
@@ -59,6 +58,7 @@ class Manifest:
                     f"{VERSION}; upgrade it, or write the manifest again"
                 )
             self.described: dict[str, Any] = header["columns"]
+            self.columns = list(layout.columns_of(self.described))
             self.fields: list[str] = header["fields"]
             self.always: list[str] = header.get("always", [])  # the fields that no sample lacks
             self.revision: int = header["revision"]
@@ -99,14 +99,19 @@ class Manifest:
 
     def holds(self, column: Column) -> bool:
         """Whether the column is here, and not from a probe that has since been corrected."""
-        entry = self.described.get(str(column.column))
-        if entry is None or not isinstance(column, Measure):
-            return entry is not None
-        return self.revision >= column.revision(self.fields, failed=entry["parts"]["problem"] in self._places)
+        if (entry := self.described.get(str(column.id))) is None:
+            return False
+        failed = entry["parts"].get("problem") in self._places
+        kept = {"revision": self.revision, "problems": failed, "names": self.names_in(column)}
+        return column.accepts(kept, self.fields)
+
+    def names_in(self, column: Column) -> list[str]:
+        """The names in a computed column's records."""
+        return [each.part for each in self.columns if each.id == column.id and each.part]
 
     def read(self, shards: Sequence[int] | Array, columns: Sequence[Column]) -> list[Any]:
-        """Columns that the manifest holds, over these shards' samples."""
-        entries = [self.described[str(column.column)] for column in columns]
+        """Columns that the manifest holds, over these shards' samples. A name that no record has is blank."""
+        entries = [self.described.get(label(column)) or self.described[str(column.id)] for column in columns]
         names = sorted({name for entry in entries for name in entry["parts"].values()} & set(self._places))
         coded = [name for entry in entries if (name := entry["parts"].get("problem")) in names]
         with self._reading():

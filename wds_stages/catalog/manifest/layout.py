@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.shape import Array
 from ...sizing.measure import Measure
-from ..columns import DEFAULT_COLUMNS, KEYS, Column, JsonField, SizeColumn
+from ..columns import DEFAULT_COLUMNS, Column, Computed, JsonField, SizeColumn, label
 from ..values import ArrowValues, Problems, pyarrow, whole_array
 
 SHARD = "shard"
@@ -26,28 +26,32 @@ _TAKEN = {SHARD, "key", *(name for names in _DEFAULT_SIZES for name in names.val
 def describe(columns: Sequence[Column]) -> dict[str, Any]:
     """For each column, by its name in an index: what it was made from, and the Parquet column of each part."""
     described: dict[str, Any] = {}
-    taken = set(_TAKEN)
+    taken, defaults = set(_TAKEN), dict(zip((each.id for each in DEFAULT_COLUMNS), _DEFAULT_SIZES))
     for number, column in enumerate(columns):
-        if isinstance(column, Measure):
-            parts = {part: f"size_{number}.{part}" for part in (*_AXES, "problem")}
-            parts = dict(zip((each.column for each in DEFAULT_COLUMNS), _DEFAULT_SIZES)).get(column.column, parts)
-            entry = {"size": column.spec, "measures": column.measures, "parts": parts}
-        elif isinstance(column, JsonField):
-            name = column.path
-            while name.lower() in taken:  # SQL would not tell "Width" from "width"
-                name = f"json.{name}"
-            entry = {"field": column.path, "parts": {"value": name, "problem": f"{name} problem"}}
+        entry = column.description
+        if column.gives == "sizes":
+            parts = defaults.get(column.id) or {part: f"size_{number}.{part}" for part in (*_AXES, "problem")}
+        elif column.gives == "keys":
+            parts = {"value": "key"}
         else:
-            entry = {"parts": {"value": "key"}}
-        taken.update(name.lower() for name in entry["parts"].values())  # type: ignore[union-attr]
-        described[str(column.column)] = entry
+            name = entry.get("field") or column.part or label(column)
+            while name.lower() in taken:  # SQL would not tell "Width" from "width"
+                name = f"json.{name}" if "field" in entry else f"computed.{name}"
+            parts = {"value": name, "problem": f"{name} problem"}
+        taken.update(name.lower() for name in parts.values())
+        described[label(column)] = entry | {"parts": parts}
     return described
 
 
-def column_of(entry: Mapping[str, Any]) -> Column:
-    if "measures" in entry:
-        return Measure(entry["size"], entry["measures"])
-    return JsonField(entry["field"]) if "field" in entry else KEYS
+def columns_of(described: Mapping[str, Any]) -> Iterator[Column]:
+    """Those that can be told from their descriptions."""
+    for entry in described.values():
+        if "measures" in entry:
+            yield Measure(entry["size"], entry["measures"])
+        elif "field" in entry:
+            yield JsonField(entry["field"])
+        elif "computed" in entry:
+            yield Computed(None, entry["computed"], part=entry["part"])
 
 
 def to_arrays(described: Mapping[str, Any], columns: Iterable[Any], rows: int) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,18 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from ...core.errors import Handler, ShardError
+from ...core.errors import Handler, OutageError, ShardError
 from ...core.naming import shown
 from ...core.process import release_freed
 from ...core.shape import Array
 from ...sizing.measure import Measure
 from ...storage.urls import local_path
-from ..columns import DEFAULT_COLUMNS, Column, SizeColumn, join_column, plainest
+from ..columns import DEFAULT_COLUMNS, Column, Computed, SizeColumn, join_column
 from ..counts import CountsHome
 from ..tar.index_store import IndexStore
 from ..tar.indexing import Entry, Indexed, index_shards
+from ..tar.reader import unchecked
 from ..tar.shard_list import ShardList
-from . import layout
 from .file import Manifest
 from .places import with_ending
 
@@ -38,6 +40,8 @@ class ManifestShards(ShardList):
         self._count: int | None = None
         self._entries: dict[int, Entry] = {}
         self._told: set[str | None] = set()
+        self._choosing: dict[str | None, Column] = {}  # by id, the columns that a changed shard must not get past
+        self._looked_at: set[int] = set()  # since the last of those came
 
     def load(self, columns: Sequence[Column]) -> None:
         """Shards that were damaged when the manifest was made go to the handler, as they would without it."""
@@ -47,6 +51,25 @@ class ManifestShards(ShardList):
             if not self._manifest.counts[:count].any():
                 raise ShardError(f"manifest {shown(self._manifest.url)} lists no samples that can be read")
             self._count = count
+
+    def check(self, columns: Sequence[Column]) -> None:
+        """A shard is checked when it is opened. That is at once for a local one that is newer than the manifest."""
+        for column in map(self._as_held, columns):
+            if column.id not in self._choosing and self._manifest.holds(column):
+                self._choosing[column.id], self._looked_at = column, set()
+                self._entries = {number: entry for number, entry in self._entries.items() if entry.doubted is None}
+
+    def compute(self, column: Computed) -> list[str]:
+        self.check([column])
+        if self._manifest.holds(column):
+            return self._manifest.names_in(column)
+        self._tell([column])
+        self._indexed(numbers := range(len(self.counts)), [column], read=False)
+        return list(dict.fromkeys(name for number in numbers for name in self._entries[number].records[column.id]))
+
+    @property
+    def fields(self) -> Sequence[str]:
+        return self._manifest.fields
 
     @property
     def counts(self) -> Array:
@@ -69,12 +92,14 @@ class ManifestShards(ShardList):
         return self._manifest.shard_url(number)
 
     def entry(self, number: int) -> Entry:
-        if number not in self._entries:
+        if (entry := self._entries.get(number)) is None:
             self._indexed([number], ())
-        return self._entries[number]
+            entry = self._entries[number]
+        return entry
 
     def columns(self, numbers: Array, columns: Sequence[Column]) -> list[Any]:
         manifest, columns = self._manifest, [self._as_held(column) for column in columns]
+        self._check_newer(numbers.tolist())
         held = [at for at, column in enumerate(columns) if manifest.holds(column)]
         found = dict(zip(held, manifest.read(numbers, [columns[at] for at in held]) if held else ()))
         for at in [at for at, column in enumerate(columns) if column == Measure()]:
@@ -92,24 +117,46 @@ class ManifestShards(ShardList):
         return self._manifest.holds(column)
 
     def plainest(self, measure: Measure) -> Measure:
-        return plainest(measure, self._manifest.fields, self._manifest.always)
+        return measure.plainest(self._manifest.fields, self._manifest.always)
 
     def _as_held(self, column: Column) -> Column:
         """A column with the same values that the manifest holds, if there is one."""
-        if not isinstance(column, Measure):
-            return column
-        held = (layout.column_of(entry) for entry in self._manifest.described.values())
-        same = (each for each in held if isinstance(each, Measure) and self.plainest(each) == self.plainest(column))
-        return next(filter(self._manifest.holds, same), column.stands_for(self._manifest.fields))
+        manifest = self._manifest
+        if not column.is_function:
+            plain = column.plainest(manifest.fields, manifest.always)
+            for each in filter(manifest.holds, manifest.columns):
+                if each.plainest(manifest.fields, manifest.always) == plain:
+                    return each
+        return column.stands_for(manifest.fields)
 
-    def _indexed(self, numbers: Sequence[int], columns: Sequence[Column]) -> list[Indexed]:
-        found = index_shards([self.url(number) for number in numbers], self._store, columns)
+    def _check_newer(self, numbers: Sequence[int]) -> None:
+        """Or a corrected shard would never be opened, if its old values let none of its samples through."""
+        if not self._choosing or (own := local_path(self._manifest.url)) is None:
+            return
+        for number in [number for number in numbers if number not in self._looked_at]:
+            with contextlib.suppress(OSError):  # a missing shard is named when it is reached
+                if (path := local_path(self.url(number))) and os.path.getmtime(path) > os.path.getmtime(own):
+                    try:
+                        self.entry(number)
+                    except OutageError:
+                        raise
+                    except ShardError as error:
+                        if not self._handler(error):
+                            raise
+            self._looked_at.add(number)
+
+    def _indexed(self, numbers: Sequence[int], columns: Sequence[Column], *, read: bool = True) -> list[Indexed]:
+        found = index_shards([self.url(number) for number in numbers], self._store, columns, read=read)
         for number, indexed in zip(numbers, found):
-            entry, listed = indexed.entry, self._manifest.listed(number)
-            if entry is None:
+            listed, choosing = self._manifest.listed(number), list(self._choosing.values())
+            if indexed.entry and indexed.entry.doubted is not None and (own := unchecked(indexed.entry, choosing)):
+                (indexed,) = index_shards([self.url(number)], self._store, [choosing[at] for at in own], read=False)
+            if (entry := indexed.entry) is None:
                 raise indexed.errors[0]
-            # An index from before there were fingerprints has none to compare.
-            if entry.content != listed.content or len({entry.fingerprint, listed.fingerprint} - {""}) > 1:
+            # An index from before there were fingerprints has none to compare. One may end in a note of an edit.
+            if entry.content != listed.content or not (listed.fingerprint or entry.fingerprint).startswith(
+                entry.fingerprint
+            ):
                 raise ShardError(
                     f"shard {shown(entry.url)} changed after manifest {shown(self._manifest.url)} was written; "
                     "restore it, or bring the manifest up to date with `wds-stages index SHARDS --manifest FILE`"
@@ -118,12 +165,12 @@ class ManifestShards(ShardList):
         return found
 
     def _tell(self, lacking: Sequence[Column]) -> None:
-        new = [str(column.column or "size function") for column in lacking if column.column not in self._told]
-        self._told.update(column.column for column in lacking)
+        new = {column.id or "size function": None for column in lacking if column.id not in self._told}
+        self._told.update(column.id for column in lacking)
         if new and len(self.counts) >= _MANY_SHARDS:
             warnings.warn(
                 f"manifest {shown(self._manifest.url)} lacks {', '.join(new)}, so each shard's index is opened for it; "
-                "add a field or a size with `wds-stages index MANIFEST --manifest MANIFEST --fields NAME --size FIELD`",
+                "add it with `wds-stages index MANIFEST --manifest MANIFEST` and --fields, --size or --compute",
                 stacklevel=1,
             )
 

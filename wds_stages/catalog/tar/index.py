@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,11 +20,11 @@ from ...plans.order import ranges
 from ...storage import arrayfile
 from ...storage.files import digest
 from ...storage.skim import members_of
-from ...storage.tar import BLOCK, DamageError, Member, follow, is_note, may_belong, split_name
+from ...storage.tar import BLOCK, DamageError, Member, follow, header_sum, is_note, may_belong, split_name
 
 VERSION = 1
 # A member of up to this size is summed whole. Of a larger one, the ends are, which lie beside the headers.
-_WHOLE, _END = 16 << 10, 1 << 10
+SUMMED_WHOLE, _END = 16 << 10, 1 << 10
 _MEMBER_ARRAYS = ("fields", "offsets", "sizes", "marks")
 _PACKED = dict(zip((*_MEMBER_ARRAYS, "sums"), ("<i4", "<i8", "<i8", "<i4", "<u4")))
 _META = {
@@ -56,6 +56,41 @@ class ShardIndex:
     @property
     def fingerprint(self) -> str:
         return str(self.meta.get("fingerprint", ""))
+
+    def vouches_for(self, id: str | None, version: str) -> bool:
+        """Whether a column was made from, or has been checked against, this version of the shard.
+
+        An index also serves a copy of its shard, which may differ between the places that were compared.
+        """
+        if (checked := self.meta.get("checked")) and checked["version"] == version:
+            return id in checked["columns"]
+        return bool(self.meta["stamp"]["version"] == version or not self.meta["plain"])
+
+    def note_checked(self, ids: Iterable[str | None], version: str) -> None:
+        before = self.meta.get("checked", {})
+        earlier = before["columns"] if before.get("version") == version else []
+        self.meta["checked"] = {"version": version, "columns": [*earlier, *ids]}
+
+    def matches(self, members: Array, read: Callable[[int, int], bytes], *, data: bool = True) -> bool:
+        """Whether these members' tar headers and, with `data`, their sums are as they were indexed."""
+        offsets, sizes, marks = (self.arrays[name][members].tolist() for name in ("offsets", "sizes", "marks"))
+        sums = self.arrays["sums"][members].tolist() if data and "sums" in self.arrays else itertools.repeat(None)
+        return all(
+            header_sum(read(BLOCK, offset - BLOCK)) == mark and (own is None or stored_sum(read, offset, size) == own)
+            for offset, size, mark, own in zip(offsets, sizes, marks, sums)
+        )
+
+    def matches_for(self, ids: Collection[str | None], read: Callable[[int, int], bytes]) -> bool:
+        """Whether all that these columns were made from is as it was. Keys were made from the tar headers."""
+        fields, kept = self.meta["fields"], self.meta["columns"]
+        names = {name for id in ids if id in kept for name in kept[id].get("reads", fields)}
+        members = np.flatnonzero(np.isin(self.arrays["fields"], [at for at, n in enumerate(fields) if n in names]))
+        sums = dict(pair for id in ids if f"sums of {id}" in self.arrays for pair in self.arrays[f"sums of {id}"])
+        return (
+            self.matches(members, read)
+            and all(crc32(read(self.arrays["sizes"][m], self.arrays["offsets"][m])) == own for m, own in sums.items())
+            and ("keys" not in ids or self.matches(self.arrays["bounds"][:-1], read, data=False))
+        )
 
     def key(self, position: int) -> str:
         start, stop = self.arrays["key_bounds"][position : position + 2].tolist()
@@ -91,7 +126,7 @@ class ShardIndex:
         try:
             sound = meta["version"] == VERSION and all(isinstance(meta[name], kind) for name, kind in _META.items())
             sound = sound and _sound(meta, arrays) and all(_sound_column(n, meta, arrays) for n in meta["columns"])
-        except (LookupError, TypeError):
+        except (LookupError, TypeError, AttributeError):
             sound = False
         if not sound:
             raise ValueError("a damaged index, or one of another version")
@@ -115,6 +150,9 @@ def _sound(meta: dict[str, Any], arrays: dict[str, Array]) -> bool:
 
 def _sound_column(name: str, meta: dict[str, Any], arrays: dict[str, Array]) -> bool:
     """A JSON field is one array of text. Sizes are three: sides, length, and the number of a problem or -1."""
+    for part in meta["columns"][name].get("names", ()):
+        if f"{name} / {part}" not in arrays or arrays[f"bounds of {name} / {part}"].shape != arrays["bounds"].shape:
+            return False
     if not name.startswith("size "):
         return name in arrays
     sides, lengths, codes = (arrays[f"{name} {part}"] for part in ("sides", "length", "problem"))
@@ -129,12 +167,12 @@ def _sound_column(name: str, meta: dict[str, Any], arrays: dict[str, Array]) -> 
 
 def member_sum(data: bytes) -> int:
     """The CRC-32 of a small member, or of a large one's ends."""
-    return crc32(data if len(data) <= _WHOLE else data[:_END] + data[-_END:])
+    return crc32(data if len(data) <= SUMMED_WHOLE else data[:_END] + data[-_END:])
 
 
 def stored_sum(read: Callable[[int, int], bytes], offset: int, size: int) -> int:
     """The same, reading only what it covers. `read` takes a size and an offset."""
-    return crc32(read(size, offset) if size <= _WHOLE else read(_END, offset) + read(_END, offset + size - _END))
+    return crc32(read(size, offset) if size <= SUMMED_WHOLE else read(_END, offset) + read(_END, offset + size - _END))
 
 
 def scan(file: BinaryIO, shard: str) -> ShardIndex:

@@ -14,20 +14,23 @@ from typing import Any, BinaryIO, TypeAlias, TypeVar
 
 import numpy as np
 
+from ...core.file_slice import read_at
 from ...core.limits import limit
 from ...storage import arrayfile
 from ...storage.files import cache_home, digest, locked
 from ...storage.local import alike, edge_sum, stamp_of
-from ...storage.remote import RemoteFile
+from ...storage.remote import RemoteFile, file_system, located, retrying
 from ...storage.shard import Shard
 from ...storage.shard_cache import discard_copy, open_copy
-from ...storage.tar import BLOCK, header_sum
 from ...storage.urls import INDEX_SUFFIX
-from ..columns import Column, add_column, has_column
-from .index import ShardIndex, scan, stored_sum
+from ..columns import Column, has_column
+from .index import ShardIndex, scan
+from .measuring import Effort, add_column
 
 T = TypeVar("T")
 Found: TypeAlias = tuple[Path, ShardIndex]
+_BUCKETS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
+_SLOWEST_UPLOAD = 1 << 20  # bytes a second
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,14 @@ class IndexStore:
 
     def find(self, shard: Shard, stamp: Any, columns: Sequence[Column]) -> Found | None:
         """An index of this shard as it is now, that has these columns."""
-        return next((found for found in self._fresh(shard, stamp) if not _lacking(found[1], columns)), None)
+        fresh = self._fresh(shard, stamp)
+        return next((found for found in fresh if has_ready(found[1], columns, stamp["version"])), None)
 
-    def build(self, shard: Shard, stamp: Any, columns: Sequence[Column], *, wait: bool = True) -> Found | None:
+    def build(
+        self, shard: Shard, stamp: Any, columns: Sequence[Column], effort: Effort, *, wait: bool = True
+    ) -> Found | None:
         """Makes or extends the index. Without `wait`, gives None if another process is at it."""
-        kept = [column for column in columns if column.column is not None]
+        kept, version = [column for column in columns if column.id is not None], stamp["version"]
         targets = self._targets(shard)
         with contextlib.ExitStack() as stack:
             if not _at_first(targets, lambda path: stack.enter_context(locked(path, wait=wait)))[1]:
@@ -58,15 +64,25 @@ class IndexStore:
             copy_stamp = stamp if index is None else index.meta["stamp"]
             opened = functools.cache(lambda: self._open(shard, stamp, copy_stamp, stack))
 
-            def add(index: ShardIndex, wanted: Sequence[Column]) -> None:
-                for column in _lacking(index, wanted):
-                    add_column(index, column, opened()[0].fileno(), shard.name)
+            def add(index: ShardIndex, wanted: Sequence[Column]) -> ShardIndex:
+                for column in wanted:
+                    if not has_column(index, column):
+                        add_column(index, column, opened()[0].fileno(), shard.url, effort)
+                return index
+
+            def is_unchanged(index: ShardIndex, wanted: Sequence[Column]) -> bool:
+                if not (ids := {column.id for column in wanted if not index.vouches_for(column.id, version)}):
+                    return True
+                index.note_checked(ids, version)
+                return index.matches_for(ids, partial(read_at, opened()[0].fileno()))
 
             if found is None:
-                index = _scanned(shard, stamp, *opened()) if index is None else index
-                add(index, kept)
+                # What is kept is checked first, so that nothing is computed for an index that is out of date.
+                held = [column for column in kept if index is not None and has_column(index, column)]
+                if index is None or not (is_unchanged(index, held) and is_unchanged(add(index, kept), kept)):
+                    index = add(_scanned(shard, stamp, *opened(), index), kept)
                 found = _at_first(targets, index.save)[0], index
-            add(found[1], columns)  # the rest are for this run alone
+            add(found[1], [column for column in columns if column.id is None])  # these are for this run alone
             return found
 
     def refute(self, shard: Shard, path: Path, index: ShardIndex) -> None:
@@ -89,7 +105,7 @@ class IndexStore:
 
     def _borrowed(self, shard: Shard, stamp: Any) -> ShardIndex | None:
         """The index that lies beside a remote shard, or one that we keep for the place that a shard was copied from."""
-        if _any_refuted(_loaded(self._places(shard))):
+        if _any_refuted(earlier := list(_loaded(self._places(shard)))):
             return None
         if shard.remote is None:
             kept = _loaded(self._by_name.get(_short_name(shard), [])) if shard.path else ()
@@ -104,7 +120,11 @@ class IndexStore:
             return None
         if not serves(index, shard, stamp):
             return None
-        index.meta["stamp"] = stamp
+        # Nothing but a download can check a remote shard, so only one that was replaced under its index gets that.
+        replaced = not index.vouches_for(None, stamp["version"]) and (
+            any(other.fingerprint == index.fingerprint for _, other in earlier) or _is_newer(shard, stamp["size"])
+        )
+        index.meta |= {"stamp": stamp, "checked": {"version": stamp["version"], "columns": []} if replaced else {}}
         return index
 
     @functools.cached_property
@@ -189,12 +209,26 @@ def _any_refuted(indexes: Iterable[Found]) -> bool:
     return any("refuted" in index.meta["stamp"] for _, index in indexes)
 
 
-def _lacking(index: ShardIndex, columns: Sequence[Column]) -> list[Column]:
-    return [column for column in columns if not has_column(index, column)]
+def has_ready(index: ShardIndex, columns: Sequence[Column], version: str) -> bool:
+    """Whether the index has these columns for this version of its shard."""
+    return all(has_column(index, column) and index.vouches_for(column.id, version) for column in columns)
 
 
-def _scanned(shard: Shard, stamp: Any, file: BinaryIO, plain: bool) -> ShardIndex:
+def _is_newer(shard: Shard, size: int) -> bool:
+    """Whether a shard in a bucket was stored later than its index, by more than its own upload could have taken."""
+    url = located(shard.url)
+    if url.partition(":")[0] not in _BUCKETS:
+        return False
+    system = file_system(url, shard.options)
+    own, indexed = (retrying(url, partial(system.modified, each), seen=True) for each in (url, url + INDEX_SUFFIX))
+    return bool((own - indexed).total_seconds() > 1 + size / _SLOWEST_UPLOAD)
+
+
+def _scanned(shard: Shard, stamp: Any, file: BinaryIO, plain: bool, outdated: ShardIndex | None) -> ShardIndex:
     index = scan(file, shard.name)
+    if outdated is not None and index.fingerprint == outdated.fingerprint.partition("+")[0]:
+        # The middle of a large member has changed, which counts and manifests must be able to tell too.
+        index.meta["fingerprint"] += f"+{digest(stamp)}"
     index.meta |= {"stamp": stamp, "plain": plain, "limits": _limits(), "tar_bytes": os.fstat(file.fileno()).st_size}
     return index
 
@@ -218,14 +252,9 @@ def serves(index: ShardIndex, shard: Shard, stamp: dict[str, object]) -> bool:
         return False
     if not index.meta["plain"]:
         return True  # a compressed file ends in a checksum of all that it holds
+    if index.meta.get("checked", {}).get("version") == stamp["version"]:
+        return True  # it has been compared before
     count = len(index.arrays["offsets"])
     spots = np.arange(count) if size <= _SMALL_BYTES else np.linspace(0, count, _SPOTS + 2, dtype=int)[1:-1][:count]
     with shard.open_file(1) as file:
-        read, sums = partial(os.pread, file.fileno()), index.arrays.get("sums")
-        for member in spots.tolist():
-            offset, length, mark = (int(index.arrays[name][member]) for name in ("offsets", "sizes", "marks"))
-            if header_sum(read(BLOCK, offset - BLOCK)) != mark:
-                return False
-            if sums is not None and stored_sum(read, offset, length) != sums[member]:
-                return False
-    return True
+        return index.matches(spots, partial(os.pread, file.fileno()))

@@ -16,11 +16,11 @@ from ...core.shape import Array
 from ...sizing.measure import Measure
 from ...storage.shard import Shard
 from ...storage.urls import local_path
-from ..columns import Column, has_column, join_column, plainest, read_column, standing_for
+from ..columns import Column, Computed, join_column, read_column
 from ..counts import CountsHome
-from .index_store import IndexStore
+from .index_store import IndexStore, has_ready
 from .indexing import Entry, Indexed, index_shards
-from .reader import load_index
+from .reader import load_index, unchecked
 from .shard_list import ShardList
 
 # Up to this many shards, the pass that opens the indexes also reads the first columns from them.
@@ -39,16 +39,17 @@ class ListedShards(ShardList):
         self.options = store.options
         self._entries: list[Entry] | None = None
         self._first: tuple[list[Column], list[Indexed]] | None = None
+        self._checked: set[str | None] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_first": None}
 
     def load(self, columns: Sequence[Column]) -> None:
         if self._entries is not None:
-            return
-        read, found, began = len(self.urls) <= _READ_AT_ONCE, [], time.monotonic()
+            return self.check(columns)
+        read, found, began, wanted = len(self.urls) <= _READ_AT_ONCE, [], time.monotonic(), columns
         # The fields are not known yet, and most often the default sizes will turn out to be the ones needed.
-        columns = standing_for([column for column in columns if read or column.column], ())
+        columns = [column.stands_for(()) for column in columns if read or column.id]
         for indexed in index_shards(self.urls, self.store, columns, read=read):
             goes_on = all(self.handler(error) for error in indexed.errors)
             found += [indexed] if indexed.entry else []
@@ -62,10 +63,33 @@ class ListedShards(ShardList):
         self._entries = [indexed.entry for indexed in found if indexed.entry]
         self._first = (columns, found) if read and columns else None
         _suggest_manifest(self._entries, time.monotonic() - began, self._speaks)
+        self.check(wanted)
+
+    def check(self, columns: Sequence[Column]) -> None:
+        if not (new := [column for column in columns if column.id not in self._checked]):
+            return
+        by_columns: dict[tuple[int, ...], list[int]] = {}
+        forms = [column.stands_for(self.fields) for column in new]
+        for number in [number for number, entry in enumerate(self.entries) if entry.doubted is not None]:
+            by_columns.setdefault(unchecked(self.entries[number], forms), []).append(number)
+        for own, numbers in by_columns.items():
+            if own:
+                self._indexed(numbers, [forms[at] for at in own], read=False)
+        self._checked.update(column.id for column in new)
+
+    def compute(self, column: Computed) -> list[str]:
+        if self._entries is None:
+            self.load([column])
+        else:
+            self.check([column])
+            lacking = [number for number, entry in enumerate(self.entries) if not entry.records.get(column.id)]
+            self._indexed(lacking, [column], read=False)
+        return list(dict.fromkeys(name for entry in self.entries for name in entry.records[column.id]))
 
     @property
     def entries(self) -> list[Entry]:
-        self.load(())
+        if self._entries is None:
+            self.load(())
         assert self._entries is not None
         return self._entries
 
@@ -86,11 +110,11 @@ class ListedShards(ShardList):
         return not all(entry.by_ranges or (entry.plain and local_path(entry.url)) for entry in self.entries)
 
     @cached_property
-    def _fields(self) -> list[str]:
+    def fields(self) -> Sequence[str]:
         return sorted({field for entry in self.entries for field in entry.fields})
 
     def plainest(self, measure: Measure) -> Measure:
-        return plainest(measure, self._fields)
+        return measure.plainest(self.fields)
 
     def entry(self, number: int) -> Entry:
         return self.entries[number]
@@ -98,27 +122,38 @@ class ListedShards(ShardList):
     def columns(self, numbers: Array, columns: Sequence[Column]) -> list[Any]:
         self.load(columns)
         entries = [self.entries[number] for number in numbers]
-        columns = standing_for(columns, sorted({field for entry in entries for field in entry.fields}))
+        fields = sorted({field for entry in entries for field in entry.fields})
+        columns = [column.stands_for(fields) for column in columns]
         first, self._first = self._first, None
         if first and first[0] == columns:
             found = {number: first[1][number].columns for number in numbers.tolist()}
         else:
             found = {number: _kept(entry, columns) for number, entry in zip(numbers.tolist(), entries)}
             lacking = [number for number, own in found.items() if len(own) < len(columns)]
-            for number, indexed in zip(lacking, index_shards([self.url(n) for n in lacking], self.store, columns)):
-                if indexed.entry is None:
-                    raise indexed.errors[0]
-                if indexed.entry.stamp != self.entries[number].stamp:
-                    raise Shard(indexed.entry.url, {}).changed()
-                self.entries[number], found[number] = indexed.entry, indexed.columns
+            found.update(zip(lacking, self._indexed(lacking, columns, read=True)))
         return [join_column(parts) for parts in zip(*found.values())]
+
+    def _indexed(self, numbers: Sequence[int], columns: Sequence[Column], *, read: bool) -> list[list[Any]]:
+        """Makes or checks some shards' columns. A check may find that an index was out of date from the start."""
+        found = index_shards([self.url(number) for number in numbers], self.store, columns, read=read)
+        for number, indexed in zip(numbers, found):
+            before, entry = self.entries[number], indexed.entry
+            if entry is None:
+                raise indexed.errors[0]
+            if entry.stamp != before.stamp and (entry.version, entry.samples) != (before.version, before.samples):
+                raise Shard(entry.url, {}).changed()
+            if entry.stamp != before.stamp or entry.fingerprint != before.fingerprint:
+                self._first = None
+                for worked_out in ("identity", "twins", "fields"):
+                    vars(self).pop(worked_out, None)
+            self.entries[number] = entry
+        return [indexed.columns for indexed in found]
 
 
 def _kept(entry: Entry, columns: Sequence[Column]) -> list[Any]:
-    """The columns, if the index that was checked at the start has them all. That costs a remote shard no request."""
+    """The columns, if the index that was found at the start has them all. That costs a remote shard no request."""
     with contextlib.suppress(ShardError):
-        index = load_index(entry)
-        if all(has_column(index, column) for column in columns):
+        if has_ready(index := load_index(entry), columns, entry.version):
             return [read_column(index, column) for column in columns]
     return []
 

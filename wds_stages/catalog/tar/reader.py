@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import resource
+import threading
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from ...storage.local import alike, file_version, renewing, stamp_of
 from ...storage.shard import Shard
 from ...storage.shard_cache import discard_copy, open_copy
 from ...storage.tar import BLOCK, header_sum
+from ..columns import Column, has_column
 from .index import ShardIndex, member_sum
 from .index_store import IndexStore
 from .indexing import Entry
@@ -44,6 +47,18 @@ def load_index(entry: Entry) -> ShardIndex:
     return index
 
 
+def unchecked(entry: Entry, columns: Sequence[Column]) -> tuple[int, ...]:
+    """The places of those columns that the index keeps, but has not checked against the shard as it is now."""
+    try:
+        index = load_index(entry)
+    except OutageError:
+        raise
+    except ShardError:  # another rank has made it again
+        return tuple(at for at, column in enumerate(columns) if column.id is not None)
+    doubtful = (has_column(index, each) and not index.vouches_for(each.id, entry.version) for each in columns)
+    return tuple(at for at, is_so in enumerate(doubtful) if is_so)
+
+
 class OpenShard:
     """A local file that still has the time it was indexed with is trusted. Any other bytes are checked, member by
     member, against the index's marks and sums."""
@@ -58,14 +73,16 @@ class OpenShard:
         self._views = [index.arrays[n].data for n in ("keys", "key_bounds", "bounds", "fields", "offsets", "sizes")]
         self._marks, self._sums = index.arrays["marks"].data, getattr(index.arrays.get("sums"), "data", None)
 
-    def read(self, positions: Sequence[int]) -> Sequence[dict[str, Any] | ShardError]:
-        """Each sample, or why it cannot be read."""
+    def read(
+        self, positions: Sequence[int], only: Collection[str] | None = None
+    ) -> Sequence[dict[str, Any] | ShardError]:
+        """Each sample, or why it cannot be read. From a disk, it has `only` these fields if any are given."""
         if self.entry.by_ranges:
             return [self._fetch(position) for position in positions]
 
         def attempt() -> list[dict[str, Any] | ShardError]:
             read = read_at if self.index.meta["tar_bytes"] > _ONE_READ else os.pread
-            return self.samples(positions, partial(read, self._handle()))
+            return self.samples(positions, partial(read, self._handle()), 0, only)
 
         return renewing(self.shard.name, attempt, self.close)
 
@@ -86,7 +103,11 @@ class OpenShard:
         return self.samples([position], lambda size, offset: data[offset : offset + size], start)[0]
 
     def samples(
-        self, positions: Sequence[int], read: Callable[[int, int], bytes], shift: int = 0
+        self,
+        positions: Sequence[int],
+        read: Callable[[int, int], bytes],
+        shift: int = 0,
+        only: Collection[str] | None = None,
     ) -> list[dict[str, Any] | ShardError]:
         """`read` takes a size and an offset, at which 0 is the tar's byte `shift`."""
         keys, key_bounds, bounds, fields, offsets, sizes = self._views
@@ -96,6 +117,8 @@ class OpenShard:
             key = str(keys[key_bounds[position] : key_bounds[position + 1]], "utf-8", "surrogateescape")
             sample: dict[str, Any] = {"__key__": key, "__url__": url}
             for member in range(bounds[position], bounds[position + 1]):
+                if only is not None and names[fields[member]] not in only:
+                    continue
                 offset, size = offsets[member] - shift, sizes[member]
                 sample[names[fields[member]]] = data = read(size, offset)
                 if len(data) != size or not (trusted or self._matches(member, read(BLOCK, offset - BLOCK), data)):
@@ -153,7 +176,7 @@ class Reader:
     def __init__(self, shards: ShardList) -> None:
         self.shards, self._starts = shards, shards.starts
         self._open: OrderedDict[int, OpenShard] = OrderedDict()
-        self._most_open = _most_open()
+        self.most_open = _most_open()
         self.remote = False  # whether any shard met so far is read by ranges
         self._local: set[int] = set()
 
@@ -171,7 +194,7 @@ class Reader:
 
     def shard(self, number: int) -> OpenShard:
         if number not in self._open and (number := self.shards.first_listing(number)) not in self._open:
-            if len(self._open) == self._most_open:
+            while len(self._open) >= self.most_open:
                 self._open.popitem(last=False)[1].close()
             self._open[number] = OpenShard(self.shards.entry(number))
         self._open.move_to_end(number)
@@ -184,7 +207,9 @@ class Reader:
     def name(self, sample: int) -> str:
         return sample_name(*self.key_and_url(sample))
 
-    def read(self, shards: Sequence[int], positions: Sequence[int]) -> list[dict[str, Any] | ShardError]:
+    def read(
+        self, shards: Sequence[int], positions: Sequence[int], only: Collection[str] | None = None
+    ) -> list[dict[str, Any] | ShardError]:
         """Each sample, or why it cannot be read. One on a server costs a request of its own."""
         result: list[Any] = [None] * len(shards)
         places: dict[int, list[int]] = {}
@@ -192,7 +217,7 @@ class Reader:
             places.setdefault(shard, []).append(at)
         for shard, own in places.items():
             try:
-                samples = self.shard(shard).read([positions[at] for at in own])
+                samples = self.shard(shard).read([positions[at] for at in own], only)
             except OutageError:
                 raise
             except ShardError as error:
@@ -207,3 +232,30 @@ class Reader:
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
+
+
+class SideReader:
+    """For a source that reads beside the dataset's own Reader. Each process and thread gets a Reader of its own."""
+
+    _IN_USE: ClassVar[weakref.WeakSet[Reader]] = weakref.WeakSet()
+
+    def __init__(self, shards: ShardList) -> None:
+        self._shards, self._own = shards, threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SideReader, (self._shards,)
+
+    def get(self) -> Reader:
+        if getattr(self._own, "process", None) != os.getpid():
+            self._own.process, self._own.reader = os.getpid(), Reader(self._shards)
+            weakref.finalize(self._own.reader, _close, self._own.reader._open)
+            self._IN_USE.add(self._own.reader)
+            for each in (readers := list(self._IN_USE)):  # together they open no more than one
+                each.most_open = max(4, _most_open() // len(readers))
+        reader: Reader = self._own.reader
+        return reader
+
+
+def _close(shards: Mapping[int, OpenShard]) -> None:
+    for shard in shards.values():
+        shard.close()

@@ -14,7 +14,7 @@ from ...core.errors import OutageError, ShardError
 from ...core.shape import Array
 from ...sizing.measure import Measure
 from ...storage.files import digest
-from ..columns import Column
+from ..columns import Column, Computed
 from ..counts import CountsHome
 from .indexing import Entry
 
@@ -27,6 +27,18 @@ class ShardList(ABC):
 
     def load(self, columns: Sequence[Column]) -> None:  # noqa: B027
         """Is told first which columns will be wanted, so that one pass over the shards can make them all."""
+
+    def check(self, columns: Sequence[Column]) -> None:  # noqa: B027
+        """Is told which columns choose the samples, before anything that was worked out from them is trusted."""
+
+    def compute(self, column: Computed) -> list[str]:
+        """Makes the column for every shard that lacks it, and gives the names in its records."""
+        raise TypeError("a mix's parts each have columns of their own")
+
+    @property
+    def fields(self) -> Sequence[str]:
+        """The names of the samples' fields."""
+        raise TypeError("a mix's parts each have fields of their own")
 
     @property
     @abstractmethod
@@ -83,6 +95,10 @@ class ShardList(ABC):
     def plainest(self, measure: Measure) -> Measure:
         """One name for all the measures that are known to give these shards' samples the same sizes."""
         return measure
+
+    @cached_property
+    def numbers_by_url(self) -> Mapping[str, int]:
+        return {self.url(number): number for number in range(len(self.counts))}
 
     @cached_property
     def starts(self) -> Array:
