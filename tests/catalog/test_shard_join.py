@@ -151,6 +151,20 @@ def test_what_cannot_be_joined_says_why(urls, others):
             shards.join(given, **options)
 
 
+def test_a_table_is_matched_to_their_json_or_a_computed_column(urls, others):
+    joined, table = (
+        ws.IndexedShards(urls).join(ws.IndexedShards(others)),
+        pa.table({"n": range(99), "x": range(1, 100)}),
+    )
+    by_json = joined.join(table, on="n", to="meta.json.rank")
+    assert {int(sample["__key__"]): sample["x"] for sample in by_json} == {n: n + 1 for n in range(COUNT)}
+    by_label = joined.compute(lambda sample: {"label": int(sample["cls"])}, id="v1").join(table, on="n", to="label")
+    assert {int(s["__key__"]): s["x"] for s in by_label.where("x = 12")} == dict.fromkeys(range(1, COUNT, 2), 12)
+    for name in ("cls", "jpg.width"):
+        with pytest.raises(ValueError, match=f"to= cannot be '{name}'.* compute"):
+            joined.join(table, on="n", to=name)
+
+
 def test_it_works_on_groups_with_workers_and_under_compute(urls, others):
     groups = ws.mix(ws.IndexedShards(urls, block_size=15).group_by("cls"), repeats={0: 2})
     joined = groups.join(ws.IndexedShards(others)).compute(lambda s: {"n": len(s["ids.npy"]) // 8 - 16}, id="n")

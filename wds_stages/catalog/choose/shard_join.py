@@ -19,12 +19,13 @@ from ...plans.order import ranges
 from ...plans.population import BLOCK_SIZE
 from ...sizing.measure import Measure
 from ..columns import Column, JsonField, SizeColumn, join_column
-from ..source import Block, Cut, Request, Source
+from ..source import Block, Cut, Request, Source, Wrapper
 from ..tar.field_reader import FieldReader
 from ..tar.measuring import StoredSample, Unread
 from ..tar.shard_list import ShardList
 from ..values import Blank, ListValues, Problems, Values
 from .adding import Adding
+from .block_columns import size_named
 from .join import MISSING
 from .partners import Partners, refuse_shared_partners
 
@@ -44,6 +45,20 @@ def joined_shards(source: Source, other: Source, handler: Handler, missing: str)
         warnings.warn(f"join() finds none of the samples' keys in {_name(other.shards)}", stacklevel=3)
     reader = FieldReader(other.shards)
     return source.wrapped(lambda inner: JoinedShards(inner, other, partners[inner.shards], reader, missing))
+
+
+def refuse_unmatchable(source: Source, to: Sequence[str]) -> None:
+    """A table finds a sample's row by its values as they are read, and these are not what a plan has for them."""
+    for leaf in source.leaves():
+        layer, unread = leaf.source, [name for name in to if size_named(leaf.source, name)]
+        while isinstance(layer, Wrapper):
+            unread += [name for name in to if isinstance(layer, JoinedShards) and name in layer.names]
+            layer = layer.inner
+        if unread:
+            raise ValueError(
+                f"join's to= cannot be {unread[0]!r}, a size or a whole field of joined shards; give the samples that "
+                "value under another name with compute()"
+            )
 
 
 class JoinedShards(Adding):

@@ -12,7 +12,8 @@ from ...catalog.choose.compute import computed
 from ...catalog.choose.finder import Finder
 from ...catalog.choose.groups import groups
 from ...catalog.choose.join import joined
-from ...catalog.choose.shard_join import joined_shards
+from ...catalog.choose.shard_join import joined_shards, refuse_unmatchable
+from ...catalog.choose.table.match import Match
 from ...catalog.choose.vocabulary import Vocabulary
 from ...catalog.choose.where import Filtered, Function, Row, Split, Sql, Test
 from ...catalog.source import Source
@@ -82,6 +83,7 @@ class Choosing:
             shards.join(IndexedShards("latents"))
         """
         if not isinstance(table, Choosing):
+            refuse_unmatchable(self.source, Match.of(on, to).to)
             source = joined(self.source, table, on=on, to=to, missing=missing)
         elif (on, to) != ("key", "key"):
             raise ValueError("shards are joined by their keys; leave out on= and to=")
