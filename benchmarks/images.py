@@ -51,7 +51,7 @@ def beside_baseline(files, stage):
             yield image, by_hand.fit(opened(data), batch["__shape__"].hw)
 
 
-def compare(name, files, side, target, folder, ending="jpg"):
+def compare(name, files, side, target, folder, ending="jpg", planned_target=None):
     urls = inputs.write(folder, ({ending: data, "cls": 0} for data in files), 1000)
     buckets = inputs.buckets_of(side)
     stage = ws.bucket_batched(buckets, batch_size=8, transform=ws.fit_image(output="tensor"))
@@ -68,7 +68,7 @@ def compare(name, files, side, target, folder, ending="jpg"):
     note = f"baseline {base / len(files) * 1000:.2f} ms a picture; {aside} {base / other:.1f}x"
     show(f"{name}: on wds.WebDataset", base / stock, least=target, note=note)
     show(f"{name}: on tar_samples", base / streamed, least=target)
-    show(f"{name}: on IndexedShards", base / planned, least=target)
+    show(f"{name}: on IndexedShards", base / planned, least=planned_target or target)
     show_psnr(name, beside_baseline(files, stage))
     return stock / planned
 
@@ -91,7 +91,7 @@ def evaluation(files):
 def run(data, scratch):
     photos = inputs.photos(data)
     large, progressive = inputs.large_photos(data), inputs.large_photos(data, progressive=True)
-    planned = compare("photos to 256²", photos, 256, 2.4, scratch / "a")
+    planned = compare("photos to 256²", photos, 256, 2.4, scratch / "a", planned_target=2.6)
     show("photos to 256²: planned over streamed", planned, least=1.0)
     compare("large photos to 512²", large, 512, 5.5, scratch / "b")
     compare("large photos to 1024²", large, 1024, 4.7, scratch / "c")

@@ -2,6 +2,7 @@
 
 import io
 from functools import partial
+from unittest import mock
 
 import av
 import numpy as np
@@ -9,6 +10,8 @@ import soundfile
 from PIL import Image
 
 import wds_stages as ws
+from wds_stages.core.file_slice import FileSlice
+from wds_stages.media.audio.flac import Flac
 from wds_stages.media.kinds import BY_ENDING, probe
 
 from . import by_hand, inputs
@@ -85,14 +88,43 @@ def against_the_release(data, scratch):
         clips = inputs.speech(data, inputs.table(data, "speech_librispeech100").length[:200], "WAV")
         compare("whole 16-bit WAV clips", 3, whole_clips, clips)
         ours, theirs = (inputs.write(scratch / name, ({"wav": clip} for clip in clips), 100) for name in "ab")
-        compare("the same, from shards to padded batches", None, speech_batches, ours, released_arguments=[theirs])
+        compare("the same, from shards to padded batches", 3, speech_batches, ours, released_arguments=[theirs])
         film = inputs.looped(data / "media/bikes.mp4", 60)
         compare("2 s at 8 frames a second of an MP4 of 10 min", 2, video_windows, film, {"fps": 8})
         compare("16 frames in a row of the same", None, video_windows, film, {})
 
 
+class Counted(FileSlice):
+    def __init__(self, data):
+        super().__init__(-1, 0, len(data))
+        self.data, self.reads = data, []
+
+    def fetch(self, start, stop):
+        self.reads.append(stop - start)
+        return self.data[start:stop]
+
+
+def flac(data, scratch):
+    clips = inputs.speech(data, inputs.table(data, "speech_librispeech100").length[:200], "FLAC")
+    batches = speech_batches(inputs.write(scratch / "flac", ({"flac": clip} for clip in clips), 100))
+
+    def with_libsndfile():
+        with mock.patch.object(Flac, "parse", lambda data: None):
+            batches()
+
+    ours, theirs = race(batches, with_libsndfile, rounds=3)
+    show("FLAC from shards to padded batches, over libsndfile's decoder", theirs / ours, least=1.3)
+    (recording,), load = inputs.speech(data, [1800], "FLAC"), ws.load_audio()
+    fields = [Counted(recording) for _ in range(50)]
+    for field, start in zip(fields, np.random.default_rng(0).uniform(0, 1797, 50)):
+        load({"flac": field, "__span__": (start, start + 3)}, ws.Shape(), None)
+    read, note = max(sum(field.reads) for field in fields), f"{np.mean([len(f.reads) for f in fields]):.1f} reads"
+    show("3 s of a FLAC of 30 min: most bytes read over its own", read / (len(recording) / 600), most=2, note=note)
+
+
 def run(data, scratch):
     against_the_release(data, scratch)
+    flac(data, scratch)
     clip, shape = (data / "media/bikes.mp4").read_bytes(), ws.Shape(height=224, width=224, length=16)
     for stride, target in ((1, 3), (4, None)):
         fit, rng = ws.fit_video(window="random", stride=stride), np.random.default_rng(0)

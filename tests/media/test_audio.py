@@ -212,3 +212,13 @@ def test_a_film_is_measured_by_its_frames_unless_its_sound_is_loaded(tmp_path):
         assert batch["__shape__"].length == length
     both = {"mp4": recorded("film.mp4"), "wav": with_libsndfile(voice(1), RATE, "WAV")}
     assert len(load(both)["audio"]) == RATE
+
+
+@pytest.mark.parametrize("name", ["16.wav", "flac"])
+def test_sound_that_is_kept_never_changes(name):
+    """Its memory is used again once nothing views it."""
+    true = load({name: recorded(name)})["audio"].clone()
+    kept = [view(load({name: recorded(name)})["audio"]) for view in (lambda x: x[5:], lambda x: x.numpy()[5:].data)]
+    other = {name: FORMATS[name](-voice(SECONDS))}
+    places = {load(other)["audio"].data_ptr() for _ in range(5)}
+    assert len(places) == 1 and all(np.array_equal(np.asarray(each), true[5:]) for each in kept)

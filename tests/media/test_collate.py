@@ -209,3 +209,11 @@ def test_axes_that_do_not_fit_are_refused():
     for axis in ((1, 1), (), {"x": 1}):
         with pytest.raises(ValueError, match="axis"):
             ws.dict_collate_and_pad(["x", "y"], axis=axis)
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_long_rows_are_padded_as_short_ones_are(side):
+    rows = [torch.rand(length) + 1 for length in (20_000, 0, 17)]
+    batch = ws.dict_collate_and_pad("x", padding_side=side, value=-1)([{"x": row} for row in rows])
+    assert batch["x"][batch["x_mask"]].equal(torch.cat(rows)) and (batch["x"][~batch["x_mask"]] == -1).all()
+    assert batch["x_mask"][2, 0 if side == "right" else -1]

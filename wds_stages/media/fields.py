@@ -29,9 +29,13 @@ def fields_of(sample: Any) -> Mapping[Any, Any]:
 def with_fields(sample: Any, replaced: Any, new: Mapping[Any, Any], used: Iterable[Any] = ()) -> Any:
     """A copy in which `new` takes the place of one field, and of those that were `used` with it. A tuple keeps its
     length: it takes the first of `new` there, and others by position."""
-    if isinstance(sample, Mapping):
-        gone = {each for name in (replaced, *used) for each in stands_for(name)}
-        return {name: value for name, value in sample.items() if name not in gone} | dict(new)
+    if isinstance(sample, (dict, Mapping)):
+        kept = {**sample}
+        for found in (replaced, *used):
+            for name in stands_for(found):
+                kept.pop(name, None)
+        kept.update(new)
+        return kept
     values = {**fields_of(sample), **{k: v for k, v in new.items() if isinstance(k, int)}}
     bare = values[replaced] is sample
     values[replaced] = next(iter(new.values()))

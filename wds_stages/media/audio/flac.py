@@ -18,6 +18,7 @@ import numpy as np
 from ...core.extras import need
 from ...core.file_slice import Encoded
 from ...core.shape import Array
+from .pcm import as_floats
 from .recording import SAMPLES_A_BYTE, Recording, check_decoded, cut_short
 from .sndfile import Sndfile
 
@@ -108,9 +109,7 @@ class Flac(Recording):
             decoded = (miniaudio.flac_read_s32 if self._bits > 16 else miniaudio.flac_read_s16)(file)
             whole = np.asarray(decoded.samples).reshape(-1, self._channels)
             if len(whole) == end - first.sample:
-                samples: Array = whole[start - first.sample : stop - first.sample].astype(np.float32)
-                samples *= np.float32(2.0 ** (1 - 8 * whole.itemsize))
-                return samples
+                return as_floats(whole[start - first.sample : stop - first.sample])
         return None
 
     @functools.cached_property

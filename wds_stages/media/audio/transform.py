@@ -14,7 +14,7 @@ from ...core.errors import MissingField, Problem
 from ...core.extras import need
 from ...core.factory import Made, factory
 from ...core.shape import Array, Shape, Span
-from ..fields import FieldSpec, check_spec, fields_of, find_field, with_fields
+from ..fields import FieldSpec, check_spec, fields_of, find_field, sample_fields, with_fields
 from ..kind import Numbered
 from ..kinds import AUDIO, kind_of
 from ..needs import Decodes, Needs
@@ -82,7 +82,7 @@ class LoadAudio(Made):
 
     def _field(self, fields: Mapping[Any, Any], video: Any = None) -> Any:
         """A video is looked for only where there is no audio."""
-        if self.field is not None or any(kind_of(*field) is AUDIO for field in fields.items()):
+        if self.field is not None or any(kind_of(name, fields[name]) is AUDIO for name in sample_fields(fields)):
             return find_field(fields, self.field, ("audio",), "field")
         name = find_field(fields, video and str(video), ("audio", "video"), "field")
         if isinstance(video or name, Numbered):

@@ -11,6 +11,7 @@ import numpy as np
 from ...core.extras import need
 from ...core.file_slice import Encoded
 from ...core.shape import Array
+from .pcm import as_floats
 from .recording import SLACK_SECONDS, Recording, cut_short
 
 _INTEGER, _FLOAT, _A_LAW, _MU_LAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE
@@ -58,8 +59,7 @@ class Wav(Recording):
         where, header = self.byte_range(start, stop), b"" if self.is_16_bit else self.data[: self.offset - 4]
         part = (memoryview(self.data) if isinstance(self.data, bytes) else self.data)[where.start : where.stop]
         if self.is_16_bit:
-            samples = np.frombuffer(part, "<i2").astype(np.float32).reshape(stop - start, -1)
-            samples *= np.float32(1 / 32768)
+            samples = as_floats(np.frombuffer(part, "<i2").reshape(stop - start, -1))
         else:
             alone = b"".join([header, struct.pack("<I", min(len(where), 2**32 - 1)), part])
             samples, _ = need("soundfile", "audio").read(io.BytesIO(alone), dtype="float32", always_2d=True)

@@ -82,8 +82,10 @@ def promoted(types: Iterable[torch.dtype]) -> torch.dtype:
 def empty_batch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """In a worker this is already in shared memory, so that the loader's queue need not copy it."""
     size = math.prod(shape) * dtype.itemsize
-    if size < SHARED_BYTES or torch.utils.data.get_worker_info() is None:
+    if size < SHARED_BYTES:
         return torch.empty(shape, dtype=dtype)
+    if torch.utils.data.get_worker_info() is None:  # torch's own memory of this size is fresh pages each time
+        return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
     storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
     return torch.empty(0, dtype=dtype).set_(storage).view(shape)
 

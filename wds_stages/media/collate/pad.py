@@ -34,7 +34,7 @@ from .sequences import (
 
 AnyType: TypeAlias = torch.dtype | DTypeLike
 Axes: TypeAlias = int | Sequence[int]
-# From this length on, it pays to write each row's padding alone, and not the whole batch first.
+# From this length on, it pays to write each row's data and padding apart, and each place once.
 _LONG = 1 << 14
 
 
@@ -114,7 +114,7 @@ class PadCollate(Made):
                 places[at, : len(row)] = row
         else:
             for at, row in enumerate(rows):
-                places[at, : len(row)], places[at, len(row) :] = row, fill
+                places[at, : row.shape[0]], places[at, row.shape[0] :] = row, fill
 
     def _at_once(self, stored: Vectors, key: FieldSpec) -> tuple[torch.Tensor, ...] | None:
         """The same, unless a sample must be cut, or its values checked against a narrower type."""
@@ -130,6 +130,11 @@ class PadCollate(Made):
 
     def _mask(self, lengths: Array, length: int) -> Array:
         """Samples × length: True where there is data."""
+        if length >= _LONG:
+            long = np.empty((len(lengths), length), bool)
+            for row, own in zip(long[:, :: -1 if self.left else 1], lengths.tolist()):
+                row[:own], row[own:] = True, False
+            return long
         narrow = np.min_scalar_type(length)  # which compares several times quicker
         places = np.arange(length, dtype=narrow)[:: -1 if self.left else 1]
         mask: Array = places < lengths.astype(narrow)[:, None]

@@ -68,6 +68,11 @@ class Cropping:
         if self.crop_pct != 1 and self.crop in ("pad", "random_resized"):
             raise ValueError(f'crop_pct does not apply to crop={self.crop!r}; use "center", "random" or "none"')
 
+    @property
+    def draws(self) -> bool:
+        """Whether `place` needs a generator."""
+        return self.flip or self.crop in ("random", "random_resized")
+
     def place(self, height: int, width: int, shape: Shape, rng: np.random.Generator) -> Placement:
         if shape.hw == (1, 1):
             raise Problem(

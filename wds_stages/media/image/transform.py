@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ from .together import Companion, companions_and_fill
 
 OUTPUTS = ("pil", "tensor")
 _CROP_OPTIONS = ("count", "shape", "crop", "flip", "scale", "ratio", "crop_pct")
-_MOST_CROPS = 1024
+_MOST_CROPS = _MOST_FIXED = 1024
 
 
 def to_pil(picture: torch.Tensor) -> Image.Image:
@@ -57,23 +58,42 @@ class FitImage(Made):
 
     @property
     def needs(self) -> Needs:
-        return Needs(decodes=(Decodes("image", self.field, self.key, tuple(each.spec for each in self.together)),))
+        croppings = [each.cropping for each in self.crops.values()] if self.crops else [self.cropping]
+        decodes = Decodes("image", self.field, self.key, self._together)
+        return Needs(decodes=(decodes,), rng=any(cropping.draws for cropping in croppings))
+
+    @functools.cached_property
+    def _together(self) -> tuple[FieldSpec, ...]:
+        return tuple(each.spec for each in self.together)
 
     def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
         fields = fields_of(sample)
-        name = find_field(fields, self.field, ("image",), "field", [each.spec for each in self.together])
+        name = find_field(fields, self.field, ("image",), "field", self._together)
         if (kind := kind_of(name, fields[name])) and kind not in (IMAGE, ARRAY):
             raise Problem(f"has {kind.name} in {name!r}, not an image; use fit_video or load_audio")
         picture, shape = Picture(fields[name]), self.shape or shape
         if self.crops:
             several = self._several(picture, self.crops, shape, rng)
             return with_fields(sample, name, several if isinstance(sample, Mapping) else {self.key: several})
-        place = self.cropping.place(*picture.header.shown, shape, rng)
+        place, notes = self._placed(*picture.header.shown, shape, rng)
         new: dict[Any, Any] = {self.key: self._images(picture, [place], self.fill)[0]}
         for companion in self.together:
             other = find_field(fields, companion.spec, (), "together")
             new[other] = self._companion(companion, fields[other], picture.header, place)
-        return with_fields(sample, name, new | self.cropping.notes(*picture.header.shown, place))
+        return with_fields(sample, name, new | notes)
+
+    def _placed(self, height: int, width: int, shape: Shape, rng: Any) -> tuple[Placement, dict[str, Any]]:
+        if (placed := self._fixed.get((height, width, shape))) is None:
+            place = self.cropping.place(height, width, shape, rng)
+            placed = place, self.cropping.notes(height, width, place)
+            if not self.cropping.draws and len(self._fixed) < _MOST_FIXED:
+                self._fixed[height, width, shape] = placed
+        return placed
+
+    @functools.cached_property
+    def _fixed(self) -> dict[tuple[int, int, Shape], tuple[Placement, dict[str, Any]]]:
+        """The crops that draw nothing, by size. Photos come in few sizes."""
+        return {}
 
     def _several(
         self, picture: Picture, crops: Mapping[str, _Crops], shape: Shape, rng: np.random.Generator
