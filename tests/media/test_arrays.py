@@ -22,6 +22,7 @@ from tests.helpers import encode, noise, npy, real_keys, write_samples
 from wds_stages import Shape
 from wds_stages.core.errors import Problem
 from wds_stages.core.file_slice import FileSlice
+from wds_stages.media import kinds
 from wds_stages.media.arrays.formats import check_arrays, load_arrays
 from wds_stages.media.arrays.npy import npy_view
 from wds_stages.sizing.measure import Measure
@@ -76,7 +77,8 @@ def test_planned_and_streamed_measure_a_packed_sequence_alike(name, named, tmp_p
     lengths = [3, 20, 5, 9]
     samples = [{name: SEQUENCES[name](n), "txt": b"a caption"} for n in lengths]
     stage = ws.bucket_batched(ws.LengthBuckets(), batch_size=1, size=name if named else None, collate=lambda _: {})
-    planned = ws.IndexedShards(write_samples(tmp_path, samples)).decode().compose(stage)
+    trusting = wds.handle_extension("pth", wds.torch_loads)
+    planned = ws.IndexedShards(write_samples(tmp_path, samples)).decode(trusting).compose(stage)
     assert sorted(planned.sizes().length) == sorted(lengths)
     assert len(real_keys(planned)) == 4
     assert sorted(batch["__shape__"].length for batch in stage(map(decoded, samples))) == sorted(lengths)
@@ -120,7 +122,7 @@ def test_measuring_runs_no_code(tmp_path):
     for options in ({}, {"_use_new_zipfile_serialization": False}):
         data = pth({"trap": trap, "ids": torch.zeros(5)}, **options)
         assert Measure("pth.ids", "length")({"pth": data}).length == 5
-        with pytest.raises(Problem, match=r"could run code.*\.decode\(\)"):
+        with pytest.raises(Problem, match=r"could run code.*torch_loads"):
             load_arrays("pth", data)
     assert not (tmp_path / "ran").exists()
 
@@ -211,7 +213,7 @@ def test_tensors_arrive_as_stored_and_uncopied(dtype):
         loaded = loaded["z"] if isinstance(loaded, dict) else loaded
         assert loaded.dtype == dtype
         assert torch.equal(loaded, tensor)
-        assert 0 < loaded.data_ptr() - np.frombuffer(data, np.uint8).ctypes.data < len(data)
+        assert name == "safetensors" or 0 < loaded.data_ptr() - np.frombuffer(data, np.uint8).ctypes.data < len(data)
 
 
 def test_views_and_other_byte_orders_load_right():
@@ -224,6 +226,8 @@ def test_views_and_other_byte_orders_load_right():
 def test_damaged_values_are_found():
     with pytest.raises(Problem, match="cut short"):
         load_arrays("npy", npy(LATENT)[:-1])
+    with pytest.raises(Problem, match="cut short"):
+        load_arrays("safetensors", safetensors(z=torch.tensor(LATENT))[:-1])
     data = npz(z=LATENT)
     check_arrays("npz", data)
     with pytest.raises(Problem, match="damaged array"):
@@ -233,7 +237,7 @@ def test_damaged_values_are_found():
 @pytest.mark.parametrize("buckets", [ws.LengthBuckets(), ws.ExactBuckets("T")], ids=["lengths", "exact"])
 def test_a_planned_pickle_asks_for_a_size_and_works_with_one(buckets, tmp_path):
     samples = [{"pyd": pickle.dumps(np.arange(n)), "json": b'{"n": %d}' % n} for n in (3, 5)]
-    shards = ws.IndexedShards(write_samples(tmp_path, samples)).decode()
+    shards = ws.IndexedShards(write_samples(tmp_path, samples)).decode(wds.handle_extension("pyd", pickle.loads))
     with pytest.raises(ws.SampleError, match=r"0000 .*'pyd'.* pickle.*size="):
         list(shards.compose(ws.bucket_batched(buckets, batch_size=1)))
     batches = shards.compose(ws.bucket_batched(buckets, batch_size=1, size="json.n"))
@@ -251,3 +255,19 @@ def test_any_zip_gives_the_arrays_that_numpy_finds(oddity, monkeypatch):
             archive.comment = b"made by a script"
     loaded = load_arrays("npz", b"prefix" * (oddity == "prefix") + out.getvalue())
     assert {name: array.tolist() for name, array in loaded.items()} == {n: a.tolist() for n, a in named.items()}
+
+
+def test_any_stored_field_is_checked_without_asking_its_kind():
+    damaged = {
+        "npy": npy(LATENT)[:-1],
+        "json": b"{",
+        "wav": b"RIFF",
+        "jpg": b"\xff\xd8\xff",
+        "pt": pth(torch.ones(9))[:99],
+    }
+    for name, data in damaged.items():
+        with pytest.raises(Problem):
+            kinds.check(name, data)
+    for name, data in {"pkl": b"never opened", "pth": pth({"x": np.ones(2)}), "bin": b"\0", "json": b"[1]"}.items():
+        assert kinds.check(name, data) is None
+    assert kinds.contents("ids", b"[1, 2]") == [1, 2] and kinds.contents("x", npy(LATENT)).shape == LATENT.shape

@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..core.errors import Problem
 from ..core.shape import Measures, Shape, Span
@@ -57,6 +57,10 @@ class Kind:
     magic: re.Pattern[bytes]
     # The buckets that look for it when `size=` names no field.
     measures: tuple[Measures, ...] = ()
+    # What its length can be given in. Sound has no count, and an image has no length at all.
+    units: tuple[Literal["count", "seconds"], ...] = ()
+    # Whether its files hold arrays, which a path may name and a stage may cut, as opposed to encoded media.
+    holds_arrays = False
     # For an ending whose probe was corrected, the revision that did so. Sizes that an index kept under an earlier
     # one are measured again. A new correction takes the number after `kinds.REVISION`.
     revised: Mapping[str, int] = MappingProxyType({})

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..core.errors import Problem
 from ..core.file_slice import FileSlice
 from ..core.shape import Measures, Shape, Span
-from .arrays.formats import outline
+from .arrays.formats import check_arrays, format_of, outline
 from .arrays.kind import Arrays
 from .audio.kind import Audio
 from .image.kind import Images
@@ -22,6 +23,8 @@ IMAGE, AUDIO, VIDEO, ARRAY = Images(), Audio(), Video(), Arrays()
 KINDS: tuple[Kind, ...] = (IMAGE, AUDIO, VIDEO, ARRAY)
 # An array's ending does not tell: the file may hold one number, or a picture, or no array at all.
 BY_ENDING = {ending: kind for kind in KINDS if kind.measures for ending in kind.endings}
+# The kind that a field's ending suggests, arrays included.
+NAMED = {ending: kind for kind in KINDS for ending in kind.endings}
 REVISION = max([1, *(revision for kind in KINDS for revision in kind.revised.values())])
 NOT_MEDIA = frozenset({"txt", "text", "cls", "caption"})
 
@@ -48,7 +51,29 @@ def opened(name: Any, value: Any) -> Any:
     """A field's outline, in which a `.ten` file of one array is that array."""
     value = outline(name, value)
     lone = type(value) is list and len(value) == 1 and hasattr(value[0], "shape")
-    return value[0] if lone and extension(str(name).removesuffix(".gz")) in ("ten", "tb") else value
+    return value[0] if lone and (form := format_of(name)) and form.listed else value
+
+
+def contents(name: Any, value: Any) -> Any:
+    """The same, with a JSON list of numbers parsed too, whatever its field is called."""
+    inside = opened(name, value)
+    listed = isinstance(inside, (bytes, FileSlice)) and ARRAY.magic.match(inside[:16])
+    return json.loads(inside[:]) if listed else inside
+
+
+def check(name: Any, data: bytes) -> None:
+    """Raises unless all of a stored field decodes. Pickles are left alone, since loading one runs its code."""
+    if (kind := kind_of(name, data)) is None or kind.holds_arrays:
+        check_arrays(name, data)
+    else:
+        kind.check(data)
+
+
+def seconds_played(fields: Mapping[Any, Any], names: Iterable[Any]) -> float | None:
+    """How long the first of these fields that plays does so. Sound comes before video."""
+    kinds = {name: kind for name in names if (kind := kind_of(name, fields[name]))}
+    played = (kinds[name].seconds(fields[name]) for name in sorted(kinds, key=lambda name: KINDS.index(kinds[name])))
+    return next(filter(None, played), None)
 
 
 def probe(name: Any, value: Any, wanted: Wanted | Measures) -> Shape:

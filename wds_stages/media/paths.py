@@ -10,7 +10,7 @@ from typing import Any
 
 from ..core.errors import Problem
 from ..core.file_slice import FileSlice
-from .arrays.formats import PICKLE_ENDINGS, outline
+from .arrays.formats import ARRAY_ENDINGS, PICKLE_ENDINGS, outline
 from .kind import extension
 
 
@@ -80,6 +80,6 @@ def _outline(name: str, value: Any) -> Any:
     try:
         return _json(outline(name, value))
     except Problem:
-        if extension(name.removesuffix(".gz")) in PICKLE_ENDINGS | {"npz", "safetensors", "pth", "pt"}:
+        if extension(name.removesuffix(".gz")) in (*PICKLE_ENDINGS, *ARRAY_ENDINGS):
             raise
         return None

@@ -15,6 +15,7 @@ from ...core.file_slice import FileSlice
 from ...core.shape import Shape, size_along
 from ..kind import Kind, Wanted, no_size, starts
 from . import picture_size, shape_of
+from .formats import ARRAY_ENDINGS
 from .lazy import LazyArray
 from .npy import is_npy, npy_tensor
 
@@ -24,8 +25,10 @@ _DEEPEST_SEARCHED = 3
 
 class Arrays(Kind):
     name = "array"
-    endings = ("npy", "npz", "safetensors", "pth", "pt", "ten", "tb")
+    endings = ARRAY_ENDINGS
     magic = starts(rb"\x93NUMPY", rb"\[\s*\d")
+    units = ("count",)
+    holds_arrays = True
 
     def holds(self, value: Any) -> bool:
         if isinstance(value, list) and value:

@@ -41,8 +41,8 @@ _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 def refuse_objects() -> NoReturn:
     raise Problem(
-        "has a .pth file that only unpickling can load, which could run code; if you trust it, put .decode() "
-        "before the stage"
+        "has a .pth file that only unpickling can load, which could run code; if you trust the shards, put "
+        '.decode(wds.handle_extension("pth", wds.torch_loads)) before the stage'
     )
 
 

@@ -1,37 +1,18 @@
-"""`.safetensors` files, whose own library reads no shape from bytes without copying all the values."""
+"""`.safetensors` files. Their own library loads the values, but gives no shape without reading all of them."""
 
 from __future__ import annotations
 
+import functools
 import json
 import struct
 from collections.abc import Mapping
-from functools import partial
-from typing import Any
 
 import torch
 
+from ...core.errors import Problem
 from ...core.extras import need
 from ...core.file_slice import Encoded
-from .lazy import LazyArray, flat_tensor, part
-
-_TYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "C64": torch.complex64,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U64": torch.uint64,
-    "U32": torch.uint32,
-    "U16": torch.uint16,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
+from .lazy import LazyArray, part
 
 
 def safetensors_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
@@ -39,18 +20,25 @@ def safetensors_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
     return data
 
 
+def safetensors_tensors(data: Encoded) -> dict[str, torch.Tensor]:
+    try:
+        return dict(need("safetensors.torch", "latents").load(data[:]))
+    except need("safetensors", "latents").SafetensorError as error:
+        raise Problem(f"has a .safetensors file that is damaged or cut short ({error}); write it again") from None
+
+
 def safetensors_outline(data: Encoded) -> dict[str, LazyArray]:
-    """The length of a JSON header, the header, and the values."""
-    (size,) = struct.unpack("<Q", data[:8])
-
-    def load(entry: Mapping[str, Any]) -> torch.Tensor:
-        start, stop = entry["data_offsets"]
-        values = flat_tensor(part(data, 8 + size + start, stop - start), _TYPES[entry["dtype"]])
-        return values.view(entry["shape"])
-
-    entries = json.loads(bytes(part(data, 8, size)))
+    """The file begins with the length of a JSON header, and that header."""
+    entries = json.loads(bytes(part(data, 8, *struct.unpack("<Q", data[:8]))))
     entries.pop("__metadata__", None)
+    tensors: dict[str, torch.Tensor] = {}
+
+    def load(name: str) -> torch.Tensor:
+        if not tensors:
+            tensors.update(safetensors_tensors(data))
+        return tensors[name]
+
     return {
-        name: LazyArray(tuple(map(int, entry["shape"])), partial(load, entry), is_tensor=True)
+        name: LazyArray(tuple(map(int, entry["shape"])), functools.partial(load, name), is_tensor=True)
         for name, entry in entries.items()
     }

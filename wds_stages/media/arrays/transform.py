@@ -14,9 +14,8 @@ import numpy as np
 from ...core.naming import sample_name
 from ...core.shape import Shape
 from ..fields import fields_of, key_and_url
-from ..kinds import ARRAY, extension
 from ..needs import Collate, Needs, needs_of
-from .formats import load_arrays
+from .formats import FORMATS, format_of, load_arrays
 from .npy import is_npy, npy_tensor
 
 # kohya's sd-scripts ends the names in its caches with the latent's size: latents_96x128, original_size_96x128.
@@ -46,9 +45,9 @@ class LoadArrays:
         if isinstance(stored, bytes) and is_npy(stored):
             value = npy_tensor(stored)
         else:
-            ending = extension(name.removesuffix(".gz") if isinstance(name, str) else name)
-            value = load_arrays(name, stored) if ending in ARRAY.endings else stored
-            value = _plain_names(value, shape) if ending == "npz" and isinstance(value, Mapping) else value
+            form = format_of(name)
+            value = load_arrays(name, stored) if form and form.arrays else stored
+            value = _plain_names(value, shape) if form is FORMATS["npz"] and isinstance(value, Mapping) else value
         # The user's transform may change it in place, while a repeat shares these bytes.
         return copy.deepcopy(value) if self.then is not None and isinstance(stored, bytes) else value
 

@@ -29,6 +29,7 @@ class Audio(Kind):
         rb"....ftypM4[AB] |\xff[\xf0\xf1\xf8\xf9]",
     )
     measures = ("length", "any")
+    units = ("seconds",)
     revised = MappingProxyType(dict.fromkeys(("mp3", "ogg", "oga", "opus"), 1))
 
     def size(self, name: Any, value: Any, wanted: Wanted) -> Shape:

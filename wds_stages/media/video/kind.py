@@ -55,6 +55,7 @@ class Video(Kind):
     endings = ("mp4", "m4v", "mov", "webm", "mkv", "avi", "mpg", "mpeg", "ogv", "flv", "wmv", "3gp")
     magic = starts(rb"....ftyp", rb"\x1a\x45\xdf\xa3", rb"RIFF....AVI ")
     measures = ("picture", "length", "any")
+    units = ("count", "seconds")
     revised = MappingProxyType(dict.fromkeys(endings, 1))
 
     def holds(self, value: Any) -> bool:
