@@ -5,6 +5,7 @@ with "bfd", and Grain its first-fit packer with 128 open rows. Plans are for sha
 is the sum of its samples' squared lengths. Row-mates kept are the share of pairs in a row that share one again.
 """
 
+import bisect
 import json
 import math
 import subprocess
@@ -18,7 +19,8 @@ from . import peers
 from .inputs import table
 from .measure import race, show
 
-CASES = [("gsm8k", 512), ("dolly", 2048), ("dolly", 4096), ("wikipedia_bert", 512)]
+CASES = [("gsm8k", 512), ("dolly", 2048), ("dolly", 4096), ("wikipedia_bert", 512), ("azure_chat", 4096)]
+CLUSTERED = "azure_chat"  # its target is best-fit decreasing, which is itself 0.4% over the bound
 RANKS, ROWS, PER_SHARD = 8, 4, 1000
 
 
@@ -57,11 +59,21 @@ def streamed_rows(lengths, capacity):
     return sum(stage({"n": length} for length in lengths.tolist()))
 
 
+def best_fit_decreasing(lengths, capacity):
+    rooms = []
+    for length in sorted(lengths.tolist(), reverse=True):
+        at = bisect.bisect_left(rooms, length)
+        bisect.insort(rooms, (rooms.pop(at) if at < len(rooms) else capacity) - length)
+    return len(rooms)
+
+
 def one_table(name, lengths, capacity, theirs):
     sizes, bound = ws.Sizes(length=lengths), math.ceil(lengths.sum() / capacity)
     planned, streamed = len(plan(sizes, ws.pack_batched(capacity))), streamed_rows(lengths, capacity)
-    most = max(bound + 1, math.floor(bound * 1.005))
+    most, fitted = max(bound + 1, math.floor(bound * 1.005)), best_fit_decreasing(lengths, capacity)
+    most = None if name.startswith(CLUSTERED) else most
     show(f"{name}: rows, planned", planned, ",d", most=most, note=f"the bound is {bound:,}")
+    show(f"{name}: rows, planned, beside best-fit decreasing", planned, ",d", most=math.floor(fitted * 1.003))
     if theirs:
         show(f"{name}: rows, planned, beside TRL's", planned, ",d", most=theirs[0], note=f"Grain needs {theirs[1]:,}")
     show(f"{name}: rows, streamed, beside TRL's", streamed, ",d", most=theirs[0] if theirs else None)

@@ -21,6 +21,7 @@ from ..rules.lengths import LengthRule
 from ..rules.rule import Rule
 from ..rules.scheduled import EpochScheduleRule
 from ..rules.shapes import ShapeRule
+from .planner_2 import OldShapeRule
 
 # A state of version 1 names no planner: it had the first, and one block.
 RECIPE = Recipe(planner=1, blocks=1)
@@ -53,7 +54,7 @@ class _ScheduleRule(EpochScheduleRule):
 
 
 @dataclass(frozen=True)
-class _ShapeRule(ShapeRule):
+class _ShapeRule(OldShapeRule):
     def assigned(self, sizes: Sizes, rng: np.random.Generator) -> Assigned:
         buckets = self.buckets
         if isinstance(buckets, AspectBuckets):  # of a tier's shapes with one ratio, it used only the smallest

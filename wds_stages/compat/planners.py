@@ -9,11 +9,13 @@ from dataclasses import replace
 from ..plans.population import PLANNER, Population
 from ..rules.rule import Rule
 from ..sizing.axis import Axis
-from . import planner_1
+from . import planner_1, planner_2
 
 
 def rule_of(rule: Rule, planner: int) -> Rule:
-    return planner_1.rule_of(rule) if planner == 1 else rule
+    if planner == PLANNER:
+        return rule
+    return planner_2.rule_of(planner_1.rule_of(rule) if planner == 1 else rule)
 
 
 def population_of(population: Population) -> Population:

@@ -1,11 +1,16 @@
-"""Packs a histogram of lengths into patterns: rows of slots, each row with a number of copies."""
+"""Packs a histogram of lengths into patterns: rows of slots, each row with a number of copies.
+
+There are two packers. `fill_rows` fills one row at a time to the brim, at random, and usually needs the fewest rows.
+Where lengths cluster, it uses up the short samples that later rows need, and `best_fit` does better.
+"""
 
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +19,8 @@ from ..core.shape import Array
 # Lengths that agree in this many leading bits are one class. Up to 512 each length is its own, and above
 # that a slot wastes about 0.1%. So a histogram has a few thousand classes at most, whatever the capacity.
 _BITS = 9
+# Fine classes, for where that waste costs rows: up to 65,536 each length is its own.
+FINE_BITS = 16
 # Seconds are raised to a multiple of this, so that their sums are exact.
 _TICK = 2.0**-20
 # A row counts as full when no more than this share of it is empty.
@@ -34,8 +41,12 @@ class Pattern(NamedTuple):
     copies: int
 
 
-def classify(lengths: Array) -> tuple[Array, Histogram]:
-    """Each length's class, and the histogram.
+def count_rows(patterns: list[Pattern]) -> int:
+    return sum(pattern.copies for pattern in patterns)
+
+
+def classify(lengths: Array, bits: int | None = None, times: Array | None = None) -> tuple[Array, Histogram]:
+    """Each length's class, and the histogram. `times` says how many samples have each length, if not one.
 
     >>> classes, histogram = classify(np.array([7, 1001, 7, 1002]))
     >>> classes.tolist(), histogram.tops.tolist(), histogram.counts.tolist()
@@ -43,9 +54,9 @@ def classify(lengths: Array) -> tuple[Array, Histogram]:
     """
     exact = np.ceil(lengths.astype(np.float64) / _TICK) * _TICK if lengths.dtype.kind == "f" else lengths.astype(float)
     codes = exact.view(np.int64) - 1  # a float's bits rise with its value; less one, a round length tops its class
-    codes >>= 53 - _BITS
+    codes >>= 53 - (bits or _BITS)
     codes -= codes.min()
-    counts = np.bincount(codes)
+    counts = np.bincount(codes, times).astype(np.int64)
     tops = np.zeros(len(counts))
     np.maximum.at(tops, codes, exact)
     used = counts > 0
@@ -53,13 +64,59 @@ def classify(lengths: Array) -> tuple[Array, Histogram]:
     return numbers[codes], Histogram(tops[used], counts[used])
 
 
-def pack(histogram: Histogram, capacity: float, max_samples: int | None, rng: np.random.Generator) -> list[Pattern]:
+class _Open(NamedTuple):
+    """Equal rows, of which only the first four fields are ever compared."""
+
+    room: float
+    slots: float
+    number: int
+    copies: int
+    held: Any  # None, or a class, how often each row has it, and what else they hold
+
+
+def best_fit(histogram: Histogram, capacity: float, max_samples: int | None) -> list[Pattern]:
+    """Best-fit decreasing: from the longest down, each sample goes to the fullest row that has room for it.
+
+    Equal rows are filled together, so the work grows with the classes and not with the samples.
+
+    >>> best_fit(Histogram(np.array([2, 3, 7]), np.array([3, 1, 4])), 10, None)
+    [Pattern(classes=[1, 2], copies=1), Pattern(classes=[0, 2], copies=3)]
+    """
+    lengths, numbers = np.minimum(histogram.tops, capacity).tolist(), itertools.count()
+    # Rising by room. The last are the empty ones, of which there are always enough.
+    rows, full = [_Open(capacity, max_samples or math.inf, -1, int(histogram.counts.sum()), None)], []
+    for kind, length, left in reversed(list(zip(itertools.count(), lengths, histogram.counts.tolist()))):
+        while left:
+            room, slots, _, copies, held = row = rows[place := bisect.bisect_left(rows, (length,))]
+            each = int(min(room // length, slots, left))
+            if (taking := min(copies, left // each)) == copies:
+                del rows[place]
+            else:
+                rows[place] = row._replace(copies=copies - taking)
+            row = _Open(room - each * length, slots - each, next(numbers), taking, (kind, each, held))
+            if row.slots and row.room >= lengths[0]:
+                bisect.insort(rows, row)
+            else:
+                full.append(row)
+            left -= each * taking
+    return [Pattern(list(_classes(row.held)), row.copies) for row in full + rows if row.held]
+
+
+def _classes(held: Any) -> Iterator[int]:
+    while held:
+        kind, times, held = held
+        yield from itertools.repeat(kind, times)
+
+
+def fill_rows(
+    histogram: Histogram, capacity: float, max_samples: int | None, rng: np.random.Generator
+) -> list[Pattern]:
     """Patterns that hold exactly the histogram's samples, none of which may be over the capacity.
 
     Each begins with the longest sample left, and is repeated until one of its classes runs out. So the work
     grows with the classes and not with the samples.
 
-    >>> pack(Histogram(np.array([2, 3, 8]), np.array([500, 2, 498])), 10, None, np.random.default_rng(0))[0]
+    >>> fill_rows(Histogram(np.array([2, 3, 8]), np.array([500, 2, 498])), 10, None, np.random.default_rng(0))[0]
     Pattern(classes=[2, 0], copies=498)
     """
     stock = _Stock(histogram, capacity, max_samples or math.inf, rng)

@@ -5,24 +5,34 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..core.seeds import generator
 from ..core.shape import Array
 from .order import ranges
-from .packing import Histogram, Pattern, classify, pack
+from .packing import FINE_BITS, Histogram, Pattern, best_fit, classify, count_rows, fill_rows
 from .packing_spans import Spanned, pack_spans, spans_of
 from .plan import all_dropped
 
+# A packing that gives more new row-mates may need this share more rows than best fit does.
+_SPARE_ROWS = 0.002
 # With fewer samples a class than this, dealing alone would leave too many row-mates together.
 _THIN, _REPACKS = 32, 6
 # The share of a span's rows that is packed again with the next, in each try to keep copies apart.
 _PASSED = (0, 0, 0.03, 0.1, 0.2, 0.4)
 # A sample is first offered the slots of its own stretch of the reading order, which has this many for each class.
 _STRETCH, _LEAST_STRETCH, _MOST_GROUPS = 32, 4096, 1 << 24
+
+
+class Packed(NamedTuple):
+    classes: Array  # of each length that was given
+    histogram: Histogram
+    patterns: list[Pattern]
 
 
 @dataclass(frozen=True)
@@ -32,9 +42,36 @@ class RowSettings:
     max_samples: int | None
     remainder: str
 
+    def pack(self, lengths: Array, rng: np.random.Generator | None = None, times: Array | None = None) -> Packed:
+        """In the usual classes, whose samples have more slots to change between, unless that costs rows.
+
+        Without `rng`, it is the packing that sets the length of every epoch.
+        """
+        classes, histogram = classify(lengths, times=times)
+        patterns = self.patterns(histogram, rng)
+        if self._may_save(patterns, lengths.sum(dtype=np.float64) if times is None else lengths @ times):
+            fine_classes, fine = classify(lengths, FINE_BITS, times)
+            if len(fine.tops) > len(histogram.tops) and (fewer := self._fewer(patterns, fine)):
+                return Packed(fine_classes, fine, fewer)
+        return Packed(classes, histogram, patterns)
+
     def patterns(self, histogram: Histogram, rng: np.random.Generator | None = None) -> list[Pattern]:
-        """Without `rng`, the packing that sets the length of every epoch."""
-        return pack(histogram, self.capacity, self.max_samples, rng or generator("patterns"))
+        patterns = fill_rows(histogram, self.capacity, self.max_samples, rng or generator("patterns"))
+        may_save = self._may_save(patterns, histogram.tops @ histogram.counts)
+        return (may_save and self._fewer(patterns, histogram)) or patterns
+
+    def _may_save(self, patterns: list[Pattern], total: Any) -> bool:
+        """Whether the samples' total length leaves room for a packing that saves rows."""
+        return count_rows(patterns) > math.ceil(float(total) / self.capacity * (1 - 1e-9)) * (1 + _SPARE_ROWS)
+
+    def _fewer(self, patterns: list[Pattern], histogram: Histogram) -> list[Pattern] | None:
+        """Best fit's patterns, if they save enough rows."""
+        fitted = best_fit(histogram, self.capacity, self.max_samples)
+        return fitted if count_rows(patterns) > count_rows(fitted) * (1 + _SPARE_ROWS) else None
+
+    def kept(self, rows: Array, count: int, rng: np.random.Generator | None) -> Array:
+        """`count` of the rows, at random."""
+        return np.delete(rows, (rng or generator("dropped")).choice(len(rows), len(rows) - count, replace=False))
 
     def layers(self, patterns: list[Pattern], world_size: int) -> int:
         """The rows that each rank takes."""
@@ -43,7 +80,9 @@ class RowSettings:
         return -(-count_rows(patterns) // world_size)
 
     def steps(self, histogram: Histogram, world_size: int) -> int:
-        return -(-self.layers(self.patterns(histogram), world_size) // self.rows)
+        if not len(histogram.tops):
+            return 0
+        return -(-self.layers(self.pack(histogram.tops, times=histogram.counts).patterns, world_size) // self.rows)
 
 
 @dataclass
@@ -51,10 +90,6 @@ class PackedRows:
     samples: Array  # by rank, step, row and slot
     counts: Array  # ranks × steps × rows: the samples in each row, 0 where there is no row
     costs: Array  # steps × ranks
-
-
-def count_rows(patterns: list[Pattern]) -> int:
-    return sum(pattern.copies for pattern in patterns)
 
 
 def pack_epoch(
@@ -75,8 +110,7 @@ def pack_epoch(
     >>> sorted(packed.samples.reshape(2, 2).tolist())
     [[0, 1], [2, 3]]
     """
-    classes, histogram = classify(lengths)
-    patterns = settings.patterns(histogram)
+    classes, histogram, patterns = settings.pack(lengths)
     layers = settings.layers(patterns, world_size)
     if not layers:
         raise all_dropped(len(lengths), world_size)
@@ -88,7 +122,9 @@ def pack_epoch(
     patterns = [*_divided(patterns, costs, wanted - count_rows(patterns)), Pattern([], 0)]
     pattern_costs = np.array([sum(costs[slot] for slot in pattern.classes) for pattern in patterns])
     pattern_spans = np.array([each.classes[0] // len(histogram.tops) if each.classes else spans for each in patterns])
-    rows = _by_cost(patterns, pattern_costs, pattern_spans, layers * world_size, rng).reshape(layers, world_size)
+    rows, count = _by_cost(patterns, pattern_costs, pattern_spans), layers * world_size
+    rows = settings.kept(rows, count, rng) if len(rows) > count else rows
+    rows = np.pad(rows, (0, count - len(rows)), constant_values=-1).reshape(layers, world_size)  # -1: no row
     rows = _balanced(_in_steps(rows, pattern_spans, settings.rows, rng), pattern_costs, rng).transpose(2, 0, 1)
     rows = np.take_along_axis(rows, np.argsort(rows < 0, axis=2, kind="stable"), 2)  # missing rows go last
     sizes = np.array([len(pattern.classes) for pattern in patterns])
@@ -138,16 +174,13 @@ def _divided(patterns: list[Pattern], costs: list[float], more: int) -> list[Pat
     return [Pattern(classes, copies) for _, _, classes, copies in heap]
 
 
-def _by_cost(patterns: list[Pattern], costs: Array, spans: Array, count: int, rng: np.random.Generator | None) -> Array:
-    """The pattern of each of `count` rows. Rows too many are dropped at random, and rows missing are -1.
+def _by_cost(patterns: list[Pattern], costs: Array, spans: Array) -> Array:
+    """The pattern of each row.
 
     Costs fall and rise by turns from span to span, so that neighbours are alike where two spans meet.
     """
     order = np.lexsort((np.where(spans % 2, costs, -costs), spans))
-    rows = order.repeat(np.array([pattern.copies for pattern in patterns])[order])
-    if len(rows) > count:
-        return np.delete(rows, rng.choice(len(rows), len(rows) - count, replace=False)) if rng else rows[:count]
-    return np.pad(rows, (0, count - len(rows)), constant_values=-1)
+    return order.repeat(np.array([pattern.copies for pattern in patterns])[order])
 
 
 def _in_steps(layers: Array, spans: Array, rows: int, rng: np.random.Generator | None) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import functools
 import math
 from collections.abc import Iterator, Mapping
@@ -110,11 +111,48 @@ class LengthRule(PooledRule):
         rising = SortedLengths(ordered[firsts], np.diff(firsts, append=len(ordered)))
         if len(order) and self._has_sides(sizes):
             rising.sides = np.stack([np.maximum.reduceat(side[order], firsts) for side in (heights, widths)], axis=1)
-        for start, stop, size in self._bands(rising, len(order), world_size):
+            if self._drops_from_all:  # a sample may then move to a band of longer ones
+                rising.sides = np.maximum.accumulate(rising.sides)
+        bands = list(self._bands(rising, len(order), world_size))
+        if self._drops_from_all and self._filled(bands, world_size)[0]:
+            gone, bands = self._dropped(rising, bands, world_size, rng)
+            order, rising, pools.dropped = np.delete(order, gone), rising.without(gone), len(gone)
+        for start, stop, size in bands:
             pools.labels[order[start:stop]] = len(pools.shapes)
             pools.shapes.append(self._shape(rising.greatest(start, stop)))
             pools.batch_sizes.append(size)
         return pools
+
+    @property
+    def _drops_from_all(self) -> bool:
+        """With no boundaries every band but the last fills its steps, so dropping by pool would take the shortest."""
+        return self.remainder == "drop" and self.buckets.boundaries is None
+
+    def _dropped(
+        self, rising: SortedLengths, bands: list[Band], world_size: int, rng: np.random.Generator
+    ) -> tuple[Array, list[Band]]:
+        """The places of the samples to drop, drawn from all alike, and bands of the rest that fill as many steps.
+
+        What is over in the last band is counted in short samples, and fewer of all lengths make up for it. So it
+        drops as many as leave the steps their number. Any that are still over go too, and the bands move down to
+        shorter samples, which fit wherever longer ones did.
+        """
+        count, (steps, over) = bands[0].stop, self._filled(bands, world_size)
+        turns = rng.permutation(count)
+
+        def without(gone: int) -> list[Band]:
+            return list(self._bands(rising.without(turns[:gone]), count - gone, world_size))
+
+        gone = bisect.bisect(range(1, over + 1), False, key=lambda n: self._filled(without(n), world_size)[0] != steps)
+        over = self._filled(bands := without(gone), world_size)[1]
+        moved = [Band(max(0, start - over), stop - over, size) for start, stop, size in bands if stop > over]
+        return turns[: gone + over], moved
+
+    @staticmethod
+    def _filled(bands: list[Band], world_size: int) -> tuple[int, int]:
+        """The steps that the bands fill, and the samples that are over."""
+        each = [divmod(stop - start, size * world_size) for start, stop, size in bands]
+        return sum(steps for steps, _ in each), sum(over for _, over in each)
 
     def plan(self, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse) -> Plan:
         return replace(super().plan(population, world_size, epoch, first_step, refuse), shape_for=self._shape)
@@ -252,8 +290,8 @@ class LengthRule(PooledRule):
         over = bisect.bisect_left(rising, True, key=lambda length: not self._count(Shape(length=length.item())))
         return np.ones(len(sizes), bool) if over == len(rising) else np.less(lengths, rising[over])
 
-    def _bands(self, rising: SortedLengths, stop: int, world_size: int) -> Iterator[tuple[int, int, int]]:
-        """Cuts the `stop` shortest into pools, from the longest down: each one's start, stop and batch size.
+    def _bands(self, rising: SortedLengths, stop: int, world_size: int) -> Iterator[Band]:
+        """Cuts the `stop` shortest into pools, from the longest down.
 
         With the boundaries [4] and a budget of 8, the lengths 2 3 4 8 give (3, 4, 1) and (0, 3, 2).
         """
@@ -269,7 +307,7 @@ class LengthRule(PooledRule):
                 else:
                     label = self.buckets.label(rising.at(stop - 1).item())
                     start = rising.up_to(edges[label - 1]) if label else 0
-            yield start, stop, int(size)
+            yield Band(start, stop, int(size))
             stop = start
 
     def _band(self, rising: SortedLengths, left: int, size: int, least: int, world_size: int) -> int:
@@ -293,6 +331,14 @@ class LengthRule(PooledRule):
         steps = int(count * per_sample / world_size)
         usual = max(_BAND_STEPS, math.ceil(_BAND_BATCHES / world_size))
         return max(min(usual, steps // 8), math.ceil(2 / world_size))
+
+
+class Band(NamedTuple):
+    """A pool, by its places among the sorted lengths."""
+
+    start: int
+    stop: int
+    batch_size: int
 
 
 class Padding(NamedTuple):
@@ -321,6 +367,11 @@ class SortedLengths:
 
     def at(self, place: Any) -> Any:
         return self.values[self._ends.searchsorted(place, "right") - 1]
+
+    def without(self, places: Array) -> SortedLengths:
+        rest = copy.copy(self)
+        rest._ends = self._ends - np.sort(places).searchsorted(self._ends)
+        return rest
 
     def greatest(self, start: int, stop: int) -> Shape:
         """The greatest height, width and length from one place to another."""

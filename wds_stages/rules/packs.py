@@ -18,7 +18,7 @@ from ..plans.deal import homes
 from ..plans.evenness import evened
 from ..plans.layout import Layout
 from ..plans.packed_plan import PackedPlan
-from ..plans.packing import Histogram, classify
+from ..plans.packing import FINE_BITS, Histogram, classify
 from ..plans.packing_epoch import RowSettings, pack_epoch
 from ..plans.plan import Plan, none_fits
 from ..plans.population import Population
@@ -129,6 +129,7 @@ class PackRule(Rule):
         order, edges = homes(population, world_size, rng)
         order = order if fits.all() else order[fits[order]]
         lengths, local = shapes.columns()[2][order], edges is not None or rng is None
+        lengths = _as_counted(lengths, population)
         originals = population.originals(population.rows(order)) if population.has_copies else None
         packed = pack_epoch(
             lengths, self._settings, self._cost_of_length, world_size, rng, local=local, originals=originals
@@ -164,7 +165,8 @@ class PackRule(Rule):
 
     def tally(self, population: Population) -> Tally:
         shapes, fits = self._own_shapes(population.member_sizes())
-        tops, counts = classify(shapes.columns()[2][fits])[1] if fits.any() else (np.empty(0), np.empty(0, np.int64))
+        lengths, bits = shapes.columns()[2][fits], FINE_BITS if population.recipe.blocks == 1 else None
+        tops, counts = classify(lengths, bits)[1] if fits.any() else (np.empty(0), np.empty(0, np.int64))
         return {"length": tops, "counts": counts}
 
     def tally_key(self) -> Any:
@@ -224,3 +226,11 @@ class PackRule(Rule):
 
     def _cost_of_length(self, length: float) -> float:
         return self.cost_of(Shape(length=int(length) if length % 1 == 0 else length))
+
+
+def _as_counted(lengths: Array, population: Population) -> Array:
+    """In blocks, each length is the longest of its class, so that a block's tally is small."""
+    if population.recipe.blocks == 1:
+        return lengths
+    classes, histogram = classify(lengths)
+    return histogram.tops[classes]

@@ -35,6 +35,7 @@ class Pools:
     shapes: list[Shape]  # for lengths, the longest that a batch of the pool can be
     batch_sizes: list[int]
     refused: dict[int, str]  # why each sample was left out
+    dropped: int = 0  # those left out besides, by remainder="drop"
 
     def counts(self) -> Array:
         return np.bincount(self.labels + 1, minlength=len(self.shapes) + 1)[1:]
@@ -55,7 +56,7 @@ class PooledRule(Rule):
 
     @abstractmethod
     def sort(self, sizes: Sizes, world_size: int, rng: np.random.Generator) -> Pools:
-        """The pools of some valid sizes. Their counts never depend on `rng`."""
+        """The pools of some valid sizes. The steps that they make never depend on `rng`."""
 
     def pools(self, sizes: Sizes, world_size: int, rng: np.random.Generator) -> Pools:
         """The same for any sizes."""
@@ -66,8 +67,10 @@ class PooledRule(Rule):
         rows, pools = np.flatnonzero(valid), Pools(np.full(len(sizes), -1, np.int32), [], [], {})
         if rows.size:
             found = self.sort(sizes.take(rows), world_size, rng)
-            pools.labels[rows], pools.shapes, pools.batch_sizes = found.labels, found.shapes, found.batch_sizes
-            pools.refused = {int(rows[row]): reason for row, reason in found.refused.items()}
+            pools.labels[rows] = found.labels
+            pools = replace(
+                found, labels=pools.labels, refused={int(rows[at]): why for at, why in found.refused.items()}
+            )
         for row in np.flatnonzero(~valid).tolist():
             pools.refused[row] = NO_SIZE
         return pools
@@ -85,13 +88,24 @@ class PooledRule(Rule):
         if not counts.any():
             raise none_fits(len(population))
         costs = [self.cost_of(shape) for shape in pools.shapes]
+        kept = self._kept(counts, np.array(pools.batch_sizes), world_size, draws)
         layout = bucket_layout(
-            counts, pools.batch_sizes, costs, world_size=world_size, sync=self.sync, remainder=self.remainder, rng=rng
+            kept, pools.batch_sizes, costs, world_size=world_size, sync=self.sync, remainder=self.remainder, rng=rng
         )
         forms = [Step(shape, size) for shape, size in zip(pools.shapes, pools.batch_sizes)]
         plan = Plan.fill(population, pools.labels, layout, forms, pad=self.remainder == "pad", epoch=epoch, rng=rng)
+        plan.dropped += pools.dropped
         self._warn_of_waste(plan, pools, counts)
         return evened(copies_apart(plan), np.array(costs) if self.sync == "cost" else None)
+
+    def _kept(self, counts: Array, sizes: Array, world_size: int, rng: np.random.Generator) -> Array:
+        """Each pool's samples, less the whole batches that fill no step. Any batch is as likely to be among those."""
+        batches = counts // sizes
+        if self.remainder != "drop" or self.sync != "cost" or (total := batches.sum()) < world_size:
+            return counts
+        gone = np.cumsum(batches).searchsorted(rng.choice(total, total % world_size, replace=False), "right")
+        kept: Array = counts - np.bincount(gone, minlength=len(counts)) * sizes
+        return kept
 
     def holds(self, count: int, size: Shape) -> bool:
         return self.capacity.budget is None or count * self.capacity.cost_of(size) <= self.capacity.budget
