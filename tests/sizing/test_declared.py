@@ -233,3 +233,66 @@ assert sys.meta_path == hooks and "torch" not in sys.modules
 assert not any(getattr(logger, "filters", None) for logger in logging.root.manager.loggerDict.values())
 """
     run("-c", script)
+
+
+def chat(prompt, answer, mask="completion_mask", before=0, after=0):
+    """Tokens from 2 on, with padding before and after."""
+    ids = np.pad(np.arange(prompt + answer) + 2, (before, after))
+    learnt = {"labels": np.where(ids >= prompt + 2, ids, -100)} if mask == "labels" else {mask: ids >= prompt + 2}
+    fields = {"input_ids": ids, **learnt, **({"attention_mask": (ids > 0) * 1} if before or after else {})}
+    return {f"{name}.npy": npy(values) for name, values in fields.items()}
+
+
+def learnt(batches):
+    return sorted(label for batch in batches for label in batch["labels"].flatten().tolist() if label != -100)
+
+
+@pytest.mark.parametrize("mask", ["labels", "completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("size", [None, ws.Count("input_ids.npy", fields=["input_ids"])])
+def test_labels_and_masks_are_cut_with_the_tokens_though_the_first_samples_have_none(load, mask, size):
+    samples = [arrays(input_ids=1)] * 20 + [chat(5, 7, mask)]
+    assert learnt(load(samples, ws.pack_batched(8, size=size, overlong="truncate"))) == [7, 8, 9]
+    assert learnt(load(samples, ws.pack_batched(4, size=size, overlong="split"))) == [7, 8, 9, 11, 12, 13]
+
+
+@pytest.mark.parametrize("mask", ["labels", "completion_mask"])
+@pytest.mark.parametrize("packs", [True, False])
+def test_a_sample_that_truncation_leaves_no_label_goes_to_the_handler(tmp_path, mask, packs):
+    options = {"overlong": "truncate", "handler": (errors := Collect()), "size": "input_ids.npy"}
+    pad = ws.dict_collate_and_pad("input_ids")
+    stage = ws.pack_batched(8, **options) if packs else by_length(batch_size=2, max_length=8, collate=pad, **options)
+    urls = write_samples(tmp_path, [chat(7, 3, mask), chat(8, 3, mask), chat(2, 2, mask)])
+    assert sorted(real_keys(loader := ws.WebLoader(ws.IndexedShards(urls).compose(stage)))) == ["0000", "0002"]
+    assert [error.key for error in errors] == ["0001"] and "no label left" in str(errors[0])
+    assert loader.stats()["skipped"] == 1
+
+
+def real_length(sample):
+    return int(np.load(io.BytesIO(sample["attention_mask.npy"])).sum())
+
+
+@pytest.mark.parametrize("size", [None, ws.Count(real_length)])
+@pytest.mark.parametrize("side", ["before", "after"])
+def test_padded_rows_are_cut_by_their_real_tokens(load, side, size):
+    samples = [chat(2, 8, **{side: 6}), chat(2, 2, **{side: 12})]
+    assert learnt(load(samples, ws.pack_batched(8, size=size, overlong="truncate"))) == [4, 4, 5, 5, 6, 7, 8, 9]
+    pieces = load(samples, ws.pack_batched(4, size=size, overlong="split"))
+    tokens = sorted(token for batch in pieces for token in batch["input_ids"][batch["seq_idx"] >= 0].tolist())
+    assert tokens == sorted([*range(2, 12), *range(2, 6)])
+
+
+def test_padded_rows_share_a_row_when_the_size_is_their_real_length(load):
+    (batch,) = load([chat(1, 3, after=60)] * 4, ws.pack_batched(16, size=ws.Count(real_length)))
+    assert batch["input_ids"].tolist() == [[2, 3, 4, 5] * 4]
+
+
+def test_what_a_pack_joins_and_pictures_inside_a_file_are_not_cut_away_from(load):
+    np.savez(file := io.BytesIO(), input_ids=np.arange(12), pixel_values=np.ones((5, 3)))
+    with pytest.raises(ws.SampleError, match=r"'npz.pixel_values' belongs to the whole sample"):
+        stage = ws.pack_batched(8, size="npz.input_ids", overlong="split", collate=ws.pack_collate("npz.input_ids"))
+        load([{"npz": file.getvalue()}], stage, lambda dataset: dataset.decode())
+    with pytest.raises(ws.SampleError, match=r"'tiles.npy' belongs to the whole sample"):
+        load(
+            [arrays(input_ids=12, tiles=3)],
+            ws.pack_batched(8, overlong="truncate", collate=ws.pack_collate(concat="tiles")),
+        )

@@ -18,17 +18,11 @@ from .fields import FieldSpec
 Transform: TypeAlias = Callable[[Any, Shape, np.random.Generator], Any]
 Collate: TypeAlias = Callable[[list[Any]], Any]
 
+IGNORED = -100  # the label that torch's cross entropy skips
+LOSS_MASKS = ("assistant_masks", "completion_mask")  # TRL's, which are 0 where a token carries no loss
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 # By transformers' convention these have one entry for each of the `input_ids`; `labels` only in a decoder.
-PER_TOKEN = (
-    "labels",
-    "attention_mask",
-    "position_ids",
-    "token_type_ids",
-    "mm_token_type_ids",
-    "special_tokens_mask",
-    "assistant_masks",
-    "completion_mask",
-)
+PER_TOKEN = ("labels", "attention_mask", "position_ids", "special_tokens_mask", *TOKEN_TYPES, *LOSS_MASKS)
 
 
 class Decodes(NamedTuple):
@@ -57,6 +51,8 @@ class Needs:
     rows: bool | None = None  # whether it takes rows of samples, as `pack_batched` gives them
     tokens: FieldSpec | None = None  # the field that it packs
     per_token: tuple[FieldSpec, ...] = ()  # those that must be as long, where a sample has them
+    labels: FieldSpec = "labels"  # the field that it takes the targets from
+    whole: tuple[FieldSpec, ...] = ()  # those that it hands on whole, such as the images that the tokens refer to
     padded: tuple[FieldSpec, ...] = ()  # the fields that it pads, each to its own longest
     axis: int = 0
     exactly: int | None = None  # the length that it pads or cuts to

@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..core.errors import Problem
 from ..core.shape import Shape
 from ..media.audio.recording import SLACK_SECONDS
 from ..media.audio.transform import longer_than_stated
 from ..media.fields import fields_of
 from ..media.needs import Decodes, Needs
-from .fields import Field, arrays_of, length_at, lengths_at, locate, seconds_of, shape_at
+from .fields import Field, arrays_of, length_at, lengths_at, locate, seconds_of, shape_at, stored_mask
 from .measure import Measure
 
 
@@ -30,6 +32,7 @@ class Axis:
     stated: bool = False  # the column is not read from the media itself
     decodes: Decodes | None = None  # what the transform makes of the measured field
     collate: Needs = Needs()  # noqa: RUF009
+    splits: bool = False  # a long sample comes in all its pieces
 
     def check_stored(self, sample: Any, seconds: float, *, cut: bool) -> None:
         """Raises if a stored sample plays for longer than was stated. `load_audio` does the same for a whole one."""
@@ -52,7 +55,17 @@ class Axis:
             found = lengths_at(samples, field._replace(axis=self.collate.axis) if padded else field)
             most = self.collate.exactly if padded else None
             lengths = list(map(max, lengths, [min(most, each) for each in found] if most else found))
-        return lengths
+        return self._unpadded(samples, lengths)
+
+    def _unpadded(self, samples: Sequence[Any], lengths: list[int]) -> list[int]:
+        """A pack leaves out the padding that a sample was stored with."""
+        if not isinstance(tokens := self.collate.tokens, str):
+            return lengths
+        names = set().union(*map(fields_of, samples))
+        if "." not in tokens.removesuffix(".npy") and names.isdisjoint(["attention_mask", "attention_mask.npy"]):
+            return lengths
+        masks = (stored_mask(fields_of(sample), tokens) for sample in samples)
+        return [n if mask is None or len(mask) != n else int(np.count_nonzero(mask)) for n, mask in zip(lengths, masks)]
 
     def collated_sizes(self, samples: Sequence[Any], planned: Shape) -> list[Shape]:
         """The size at which each transformed sample is collated, padding included."""
@@ -65,10 +78,8 @@ class Axis:
             columns = [lengths_at(samples, field) for field in self.budgeted]
             if self.budgeted and not self.collate.padded and not any(map(any, columns)):
                 columns = [list(map(_only_sequence, samples))]  # the transform has given it another name
-            lengths = [
-                each and self.collate.padded_length(each)
-                for each in map(max, [0] * len(samples), [0] * len(samples), *columns)
-            ]
+            longest = self._unpadded(samples, list(map(max, [0] * len(samples), [0] * len(samples), *columns)))
+            lengths = [each and self.collate.padded_length(each) for each in longest]
         return [Shape(planned.height, planned.width, length) for length in lengths]
 
     def in_batch(self, batch: Any, count: int) -> int:

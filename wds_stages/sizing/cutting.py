@@ -11,12 +11,15 @@ import torch
 from ..core.errors import Problem
 from ..core.shape import Span
 from ..media.arrays import as_array
-from ..media.fields import FieldSpec, fields_of, sample_fields
+from ..media.collate.beside import bare
+from ..media.fields import fields_of, sample_fields
+from ..media.needs import IGNORED, LOSS_MASKS
 from .axis import Axis
-from .fields import Field, Path, cut, length_at, locate, shape_at
+from .fields import Field, Path, arrays_of, cut, length_at, locate, shape_at, stored_mask, value_at
 
 # By transformers' convention these are a sample's pictures and sound, for which its tokens hold placeholders.
 _MEDIA = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw", "input_features", "input_values")
+_TARGETS = ("labels", "decoder_input_ids")
 
 
 class Cutter:
@@ -41,6 +44,11 @@ class Cutter:
                 if _same(*(_at(each, path) for each in (made, other))):
                     raise self._beside_problem(path) if path else _uncut(whole)
                 self._follow_span.add(path)
+        if isinstance(whole, int) and not self._axis.splits and not self._has_label(made, done):
+            raise Problem(
+                f"has no label left once it is cut from {whole} tokens to {span.stop - span.start}, so nothing would "
+                'be learnt from it; raise the limit, or pass overlong="split"'
+            )
         return made
 
     def check_batch(self, batch: Any, *, seconds: bool) -> None:
@@ -62,13 +70,15 @@ class Cutter:
 
     def _cut(self, sample: Any, whole: float, span: Span, done: set[Path]) -> tuple[Any, set[Path]]:
         fields = fields_of(sample)
-        found = {
-            path: (axis, length_at(fields, Field(path, axis))) for path, axis in _located(fields, self._axis.fields)
-        }
+        found = {path: (axis, length_at(fields, Field(path, axis))) for path, axis in self._along(fields)}
         found = {path: each for path, each in found.items() if each[1] and path not in done}
         if isinstance(whole, int):
+            whole, span = self._in_padded_row(fields, whole, span) if not done else (whole, span)
             fitting = {path: each for path, each in found.items() if each[1] == whole}
-            if fitting and not done and (odd := next((path for path in found if path not in fitting), None)):
+            # A list of another length inside JSON may be anything, and the collate tells if it needs it.
+            listed = dict(_located(fields, self._axis.fields))
+            own = (path for path in found if path in listed or len(path) == 1)
+            if fitting and not done and (odd := next((path for path in own if path not in fitting), None)):
                 raise Problem(
                     f"has {found[odd][1]} entries in {Field(odd)}, which should be as long as the {whole} in "
                     f"{Field(next(iter(fitting)))}; correct it, or list the fields to cut with Count(..., fields=[...])"
@@ -80,17 +90,48 @@ class Cutter:
             sample = cut(sample, path, slice(*(round(edge * length / whole) for edge in span)), axis)
         return sample, set(found)
 
+    def _along(self, fields: Mapping[Any, Any]) -> list[tuple[Path, int]]:
+        """The paths and axes to cut. What the collate takes as one entry a token goes with the tokens."""
+        axis = self._axis
+        return _located(fields, (*axis.fields, *map(Field, axis.collate.per_token if axis.fields else ())))
+
+    def _in_padded_row(self, fields: Mapping[Any, Any], whole: int, span: Span) -> tuple[int, Span]:
+        """For a row that is stored with padding: its length, and where in it that span of its real tokens lies."""
+        mask = stored_mask(fields, str(self._axis.collate.tokens or next(iter(self._axis.collate.padded), "")))
+        real = np.flatnonzero(mask).tolist() if mask is not None else []
+        if mask is None or not real or whole not in (len(real), 0 if self._axis.splits else len(mask)):
+            return whole, span
+        count = min(len(real), int(span.stop - span.start))
+        start = min(int(span.start), len(real) - count)
+        return len(mask), Span(real[start], real[start + count - 1] + 1)
+
+    def _has_label(self, made: Any, done: set[Path]) -> bool:
+        """False if labels or masks leave nothing to learn. Nothing predicts the first token."""
+        fields, collate, learnt = fields_of(made), self._axis.collate, None
+        if collate.tokens is not None and bare(collate.labels) == bare(collate.tokens):
+            return True
+        lengths = {shape[0] for path in done if len(shape := shape_at(fields, path)) == 1}
+        for path, shape in arrays_of(made).items():
+            if (name := _name(path)) in (bare(collate.labels), *LOSS_MASKS) and len(shape) == 1 and {*shape} == lengths:
+                values = as_array(value_at(fields, path))
+                own = values != (0 if name in LOSS_MASKS or values.dtype == bool else IGNORED)
+                learnt = own if learnt is None else learnt & own
+        return learnt is None or bool(learnt[1:].any())
+
     def _beside(self, made: Any, whole: float, done: set[Path]) -> list[Path]:
         """The model's inputs that were not cut. A truncated text may keep its whole target, as in summarising."""
         axis, fields = self._axis, fields_of(made)
         if axis.meant:
             return []
         text = isinstance(whole, int) and all(len(shape_at(fields, path)) <= 1 for path in done)
-        targets: tuple[FieldSpec, ...] = () if text and self._keeps_start else (*axis.collate.padded, "labels")
+        whole_target = text and self._keeps_start
+        names = (*_MEDIA, *(() if whole_target else _TARGETS))
+        keys = (*axis.collate.whole, *(() if whole_target else axis.collate.padded))
         own = {path for path, _ in _located(fields, axis.fields)} | done | {(axis.decodes and axis.decodes.key,)}
-        paths = [path for path, _ in _located(fields, map(Field, (*targets, *_MEDIA))) if path not in own]
         self._follow_span.update(path for path in own if path == ("labels",))
-        return [path for path in paths if all(shape := shape_at(fields, path)) and shape]
+        paths = [path for path, _ in _located(fields, map(Field, keys))]
+        paths += [path for path in arrays_of(made) if _name(path) in names and _is_numbers(value_at(fields, path))]
+        return [path for path in paths if path not in own and all(shape := shape_at(fields, path)) and shape]
 
     def _beside_problem(self, path: Path) -> Problem:
         column = self._axis.column
@@ -118,13 +159,22 @@ def _located(fields: Mapping[Any, Any], wanted: Iterable[Field]) -> list[tuple[P
     return list(found.items())
 
 
+def _name(path: Path) -> str:
+    """As a model knows it, whatever file it is stored in."""
+    return str(path[-1]).partition(".")[0]
+
+
+def _is_numbers(value: Any) -> bool:
+    return not (isinstance(value, list) and isinstance(value[0], (str, Mapping)))
+
+
 def _with_span(sample: Any, span: Span) -> Any:
     return {**sample, "__span__": span} if isinstance(sample, Mapping) else sample
 
 
 def _at(sample: Any, path: Path) -> Any:
     fields = fields_of(sample)
-    return fields.get(path[0]) if path else {name: fields[name] for name in sample_fields(fields)}
+    return value_at(fields, path) if path else {name: fields[name] for name in sample_fields(fields)}
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ..core.file_slice import FileSlice
-from ..media.arrays import is_npy, shape_of
+from ..core.shape import Array
+from ..media.arrays import as_array, is_npy, shape_of
+from ..media.arrays.lazy import LazyArray
 from ..media.arrays.rewrite import rewritten
 from ..media.collate.sequences import stored_vectors
 from ..media.fields import FieldSpec, fields_of, named_field, sample_fields
@@ -48,10 +50,27 @@ def locate(fields: Mapping[Any, Any], name: FieldSpec | Path) -> Path | None:
 
 def shape_at(fields: Mapping[Any, Any], name: FieldSpec | Path) -> tuple[int, ...]:
     """Of the array or list there; () if there is none."""
+    return _shape(_outline_at(fields, name))
+
+
+def value_at(fields: Mapping[Any, Any], name: FieldSpec | Path) -> Any:
+    """What is there, with an array read from its file; None if there is nothing."""
+    value = _outline_at(fields, name)
+    return value.load() if isinstance(value, LazyArray) else value
+
+
+def stored_mask(fields: Mapping[Any, Any], tokens: str) -> Array | None:
+    """The `attention_mask` beside a sample's tokens, which is 0 where they were stored with padding."""
+    name = f"{tokens.removesuffix('.npy').rpartition('.')[0]}.attention_mask".lstrip(".")
+    mask = value_at(fields, name if locate(fields, name) else "attention_mask")
+    return as_array(mask) if len(_shape(mask)) == 1 else None
+
+
+def _outline_at(fields: Mapping[Any, Any], name: FieldSpec | Path) -> Any:
     value: Any = fields
     for step in locate(fields, name) or (None,):
         value = _opened(step, value[key]) if (key := _key(value, step)) is not None else None
-    return _shape(value)
+    return value
 
 
 def length_at(fields: Mapping[Any, Any], field: Field) -> int:

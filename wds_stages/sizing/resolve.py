@@ -38,6 +38,9 @@ class Limit(Protocol):
     @property
     def cuts(self) -> bool: ...
 
+    @property
+    def choice(self) -> str: ...
+
 
 # Gives the first samples that have a size in this column.
 Look: TypeAlias = Callable[[Measure], Sequence[Example]]
@@ -55,6 +58,7 @@ class Sizing:
     bounded: bool  # by a budget or a capacity
     limit: float | None  # of one sample's length
     cuts: bool
+    splits: bool = False
 
     @classmethod
     def of(
@@ -77,7 +81,8 @@ class Sizing:
             size_id, size = size.id or size_id, size.source
         column = _taken_by(Measure(size, measures, size_id=size_id, **wanted), decodes)
         limit, cuts = (overlong.most, overlong.cuts) if overlong else (None, False)
-        sizing = cls(column, declared, decodes, transform.opaque, collate, bounded, limit, cuts)
+        splits = overlong is not None and overlong.choice == "split"
+        sizing = cls(column, declared, decodes, transform.opaque, collate, bounded, limit, cuts, splits)
         if measures != "length" or column.axes:
             return sizing
         if size is None:  # among several arrays, the collate's
@@ -134,7 +139,7 @@ class Sizing:
 
 def resolve(sizing: Sizing, look: Look) -> Axis:
     column, declared, collate = sizing.column, sizing.declared, sizing.collate
-    axis = Axis(column, decodes=sizing.decodes, collate=collate)
+    axis = Axis(column, decodes=sizing.decodes, collate=collate, splits=sizing.splits)
     if column.axes:
         return replace(axis, budgeted=(Field(column.spec or 0),) * (sizing.bounded and sizing.opaque))  # type: ignore[arg-type]
     if column.measures != "length":
@@ -246,7 +251,7 @@ def _found_fields(
     """The source, the collate's tokens, and what else has the measured length in every sample looked at."""
     column, collate, declared = sizing.column, sizing.collate, sizing.declared
     first = declared.axis if declared else column.axis or 0
-    fields = [Field(name) for name in (collate.tokens, *collate.per_token) if name is not None]
+    fields = [] if collate.tokens is None else [Field(collate.tokens)]
     if declared and not stated and not callable(declared.source):
         fields.append(Field(declared.source, first))
     axes: Sequence[int] = (first, collate.axis, 0, -1) if stated or sizing.cuts else (first,)
