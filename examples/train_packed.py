@@ -17,6 +17,7 @@ import torch.distributed as dist
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import wds_stages as ws
+from wds_stages.huggingface import model_inputs
 
 CAPACITY, ROWS = 256, 8
 
@@ -40,18 +41,11 @@ def stages():
     }
 
 
-def model_inputs(batch):
-    if "position_ids" in batch:  # with no attention mask and no cache, these keep the packed samples apart
-        return {name: batch[name] for name in ("input_ids", "position_ids", "labels")}
-    real = batch["input_ids_mask"] & batch["__real__"][:, None]
-    return {"input_ids": batch["input_ids"], "labels": batch["input_ids"].masked_fill(~real, -100)}
-
-
 def train(stage, device):
     """One epoch: the loss at each step, and the real tokens a second over all ranks."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=256, use_cache=False, **sizes))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=256, **sizes))
     model = torch.nn.parallel.DistributedDataParallel(model.to(device))
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     shards = ws.IndexedShards("shards/docstrings-*.tar")
@@ -59,7 +53,7 @@ def train(stage, device):
     len(loader)
     start = time.perf_counter()
     for batch in loader:
-        inputs = {name: value.to(device) for name, value in model_inputs(batch).items()}
+        inputs = model_inputs(model, batch)
         # Dividing by the targets of all ranks makes each token count the same, wherever it lies.
         targets = (inputs["labels"][:, 1:] != -100).sum()
         dist.all_reduce(targets)

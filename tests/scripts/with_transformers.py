@@ -6,6 +6,7 @@ import logging
 import warnings
 from functools import partial
 
+import huggingface_hub.constants
 import numpy as np
 import torch
 import transformers
@@ -15,13 +16,16 @@ from transformers import TrainerCallback, TrainingArguments
 
 import wds_stages as ws
 from tests.helpers import real_keys
-from tests.training.tokens import VOCABULARY, run_jobs, token_data, token_stage
+from tests.training.architectures import CASES, padded, written
+from tests.training.tokens import VOCABULARY, run_jobs, token_data, token_stage, tokens
 from wds_stages.huggingface import ShardTrainer, ShardTrainerMixin
 
+huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report each trainer that is made
 transformers.logging.set_verbosity(logging.ERROR)
 transformers.logging.disable_progress_bar()
 SMALL = {"vocab_size": VOCABULARY, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 RATE = 0.1
+RECENT = not transformers.__version__.startswith("4.")
 PAD = ws.dict_collate_and_pad(["input_ids", "attention_mask"])
 
 
@@ -178,22 +182,98 @@ def tensor_parallel(folder, out):
     return trained(trainer) | {"keys": trainer.predict(data_for("llama", folder)).keys}
 
 
-def sharded(folder, out):
+def fully_sharded(model, out):
     from transformers.distributed import DistributedConfig
 
-    model_of("llama").save_pretrained(out)
+    model.save_pretrained(out)
     torch.distributed.barrier()
-    model = transformers.LlamaForCausalLM.from_pretrained(out, distributed_config=DistributedConfig(fsdp_size=2))
-    return trained(
-        Trainer(model, arguments(out, gradient_accumulation_steps=2), train_dataset=data_for("llama", folder))
+    return type(model).from_pretrained(out, distributed_config=DistributedConfig(fsdp_size=2))
+
+
+def sharded(folder, out):
+    sets = {"padded": data_for("llama", folder), "packed": ws.IndexedShards(folder).decode().compose(packed())}
+    args = arguments(out, gradient_accumulation_steps=2)
+    return {
+        name: trained(Trainer(fully_sharded(model_of("llama"), out / name), args, train_dataset=data))
+        for name, data in sets.items()
+    }
+
+
+def shards_of(case, out):
+    if torch.distributed.get_rank() == 0:
+        written(case.samples(), out)
+    torch.distributed.barrier()
+    return ws.IndexedShards(out)
+
+
+def sharded_hybrid(folder, out):
+    """Some of its trial packs fail halfway through the model."""
+    case, args = CASES["JambaForCausalLM"], arguments(out, gradient_accumulation_steps=99)
+    model, shards = fully_sharded(case.model(), out / "model"), shards_of(case, out / "shards")
+    try:
+        refusal = str(Trainer(model, args, train_dataset=shards.compose(case.stage)).train())
+    except ValueError as error:
+        refusal = str(error)
+    return refusal, Trainer(model, args, train_dataset=shards.compose(padded("input_ids"))).train().training_loss
+
+
+ON_RANKS = ["Wav2Vec2ForCTC", "HubertForCTC", "Wav2Vec2ForCTC with group norm", "LlavaForConditionalGeneration"]
+
+
+def architectures(folder, out):
+    results, args = {}, arguments(out, gradient_accumulation_steps=99, ddp_find_unused_parameters=True)
+    for number, name in enumerate(ON_RANKS):
+        data = shards_of(CASES[name], out / str(number)).compose(CASES[name].stage)
+        trainer = Trainer(CASES[name].model(), args, train_dataset=data)
+        results[name] = {"eval_loss": trainer.evaluate(data)["eval_loss"]} | trained(trainer)
+    return results
+
+
+def pair_tokens(sample, *_):
+    ids = sample["npy"].tolist()
+    return {"prompt_ids": ids[:2], "chosen_ids": [*ids[2:], 1], "rejected_ids": [*ids[:0:-1], 1]}
+
+
+def pair(row):
+    """The same as text. TRL adds the end token."""
+    parts = pair_tokens({"npy": tokens(row)})
+    return {
+        name.removesuffix("_ids"): "".join(f"{n} " for n in ids[: 2 if "prompt" in name else -1])
+        for name, ids in parts.items()
+    }
+
+
+def preference_trainer(kind, out, **options):
+    import trl
+
+    reference = model_of("llama")
+    torch.nn.init.normal_(reference.lm_head.weight, std=3)
+    args = arguments(out, trl.DPOConfig, bf16=False, gradient_checkpointing=False, **options)
+    return lambda data: kind(model_of("llama"), reference, args, None, data, data, tokenizer())
+
+
+def preferences(folder, out):
+    import trl
+    from trl.trainer.dpo_trainer import DataCollatorForPreference
+
+    class DPO(Noting, ShardTrainerMixin, trl.DPOTrainer):
+        pass
+
+    options = {"transform": pair_tokens, "collate": DataCollatorForPreference(0), "size": ws.Count("npy", fields=[])}
+    stage = ws.bucket_batched(ws.LengthBuckets([5, 8, 12]), budget=40, remainder="pad", **options)
+    trainer = preference_trainer(DPO, out, gradient_accumulation_steps=99)(
+        ws.IndexedShards(folder).decode().compose(stage)
     )
+    return {"eval_loss": trainer.evaluate()["eval_loss"]} | trained(trainer)
 
 
 def tokenizer():
-    from tokenizers import Tokenizer, models
+    from tokenizers import Tokenizer, models, pre_tokenizers
 
     words = Tokenizer(models.WordLevel({str(number): number for number in range(VOCABULARY)}, "0"))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    ends = {name: transformers.AddedToken(token, single_word=True) for name, token in (("pad", "0"), ("eos", "1"))}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token=ends["pad"], eos_token=ends["eos"])
 
 
 def over_each_stage(folder, make):
@@ -203,13 +283,14 @@ def over_each_stage(folder, make):
         data = source(folder).decode().compose(stage())
         trainer = make(model_of(kind), train_dataset=data)
         before = {"eval_loss": trainer.evaluate(data)["eval_loss"], "keys": trainer.predict(data).keys}
-        results[name] = trained(trainer) | before
+        results[name] = trained(trainer) | before | {"tokens": trainer.state.num_input_tokens_seen}
     return results
 
 
 def stages(folder, out):
     """With a cache, transformers would let the samples of a pack attend to one another."""
-    args = arguments(out, gradient_accumulation_steps=2, use_cache=True)
+    args = arguments(out, gradient_accumulation_steps=2, include_num_input_tokens_seen=True)
+    args.use_cache = True
     return over_each_stage(folder, partial(Trainer, args=args))
 
 
@@ -274,4 +355,7 @@ def second_split(folder, out):
 
 
 if __name__ == "__main__":
-    run_jobs([gradients, resumed, evaluated, stages, with_trl, stock_trainer, second_split, tensor_parallel, sharded])
+    jobs = [gradients, resumed, evaluated, stages, architectures, stock_trainer, second_split, tensor_parallel]
+    if not RECENT:  # it loads an optimizer onto "cpu:0", which torch does not know, and cannot load a model sharded
+        torch.serialization.register_package(1, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
+    run_jobs([*jobs, with_trl, preferences, *[sharded, sharded_hybrid] * RECENT])

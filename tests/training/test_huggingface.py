@@ -1,5 +1,8 @@
+import importlib
 import inspect
 import json
+import os
+import sys
 from functools import partial
 
 import accelerate
@@ -22,10 +25,12 @@ from tests.scripts.with_transformers import (
     trained,
     weights,
 )
+from tests.training.architectures import CASES, alone, gradient
 from tests.training.tokens import job_results, token_data, token_shards, token_stage, tokens
 from wds_stages.catalog.tar.reader import Reader
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.xdist_group("transformers")]
+loads_sharded = pytest.mark.skipif(not script.RECENT, reason="this transformers cannot load a model sharded")
 COUNT = 29
 
 
@@ -36,7 +41,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def launch(folder, tmp_path_factory):
-    torchrun(2, ROOT / "tests/scripts/with_transformers.py", folder, out := tmp_path_factory.mktemp("transformers"))
+    out = tmp_path_factory.mktemp("transformers")
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # it may lead to the oldest version
+    torchrun(2, ROOT / "tests/scripts/with_transformers.py", folder, out, PYTHONPATH=path)
     return out
 
 
@@ -93,15 +100,50 @@ def test_each_stage_trains_evaluates_and_predicts_as_one_process_with_one_sample
         assert sorted(np.hstack(rank["keys"]).tolist()) == all_keys(COUNT)
 
 
-def test_fsdp(jobs):
-    assert_plain_training("llama", jobs["sharded"])
+@loads_sharded
+@pytest.mark.parametrize("stage", ["padded", "packed"])
+def test_fsdp(jobs, stage):
+    assert_plain_training("llama", [rank[stage] for rank in jobs["sharded"]])
 
 
-def test_a_model_that_cannot_part_a_pack_is_warned_of(folder, tmp_path):
-    model = transformers.BloomForCausalLM(transformers.BloomConfig(**script.SMALL))
-    data = ws.IndexedShards(folder).decode().compose(script.packed())
-    with pytest.warns(UserWarning, match="attend to one another"):
-        Trainer(model, arguments(tmp_path, max_steps=1), train_dataset=data).train()
+@loads_sharded
+def test_under_fsdp_a_model_that_cannot_be_packed_is_refused_on_every_rank_and_trains_with_padding(jobs):
+    for refusal, _ in jobs["sharded_hybrid"]:
+        assert "cannot keep packed samples apart" in refusal
+    case = CASES["JambaForCausalLM"]
+    mean = np.mean([loss for _, loss in jobs["sharded_hybrid"]])
+    assert mean == pytest.approx(alone(case.model(), case.samples(), case.weight), rel=2e-5)
+
+
+@pytest.mark.parametrize("name", script.ON_RANKS)
+def test_speech_and_images_on_two_ranks_give_the_gradient_of_the_samples_alone(jobs, name):
+    case = CASES[name]
+    model, samples = case.model(), case.samples()
+    loss = alone(model, samples, case.weight)
+    for rank in jobs["architectures"]:
+        step = (torch.tensor(weights(model)) - torch.tensor(rank[name]["weights"])) / RATE
+        assert (step - gradient(model)).norm() < 1e-3 * gradient(model).norm()
+        assert rank[name]["eval_loss"] == pytest.approx(loss, rel=2e-5)
+
+
+@pytest.mark.parametrize("stage", script.STAGES)
+def test_the_tokens_seen_are_the_real_ones_of_all_ranks(jobs, stage):
+    rows = [*range(COUNT), *range(10 * (script.STAGES[stage][1] is script.mixed))]
+    assert [rank[stage]["tokens"] for rank in jobs["stages"]] == [sum(len(tokens(row)) for row in rows)] * 2
+
+
+def test_preference_pairs_in_uneven_batches_give_the_step_of_trl_on_one_batch(jobs, tmp_path):
+    import datasets
+    import trl
+
+    rows = datasets.Dataset.from_list(list(map(script.pair, range(COUNT))))
+    theirs = script.preference_trainer(trl.DPOTrainer, tmp_path, per_device_train_batch_size=COUNT)(rows)
+    assert theirs.train_dataset[3]["chosen_ids"] == script.pair_tokens({"npy": tokens(3)})["chosen_ids"]
+    loss = theirs.evaluate()["eval_loss"]
+    theirs.train()
+    for rank in jobs["preferences"]:
+        assert rank["repeats"] and rank["eval_loss"] == pytest.approx(loss, rel=1e-5)
+        np.testing.assert_allclose(rank["weights"], weights(theirs.model), atol=2e-6)
 
 
 def test_pictures_of_many_shapes_and_a_plain_module_given_by_position(shards, tmp_path):
@@ -208,10 +250,10 @@ def test_stored_labels_are_used_however_the_collate_names_them(tmp_path, keys, o
     stored = [{"npz": row} if "npz" in str(keys) else {f"{name}.npy": row[name] for name in row} for row in rows]
     ws.write_shards(stored, f"{tmp_path}/shards/%d.tar")
     model, counts = sharp("gpt2"), [len(row["labels"]) - 2 for row in rows]
-    alone = [model(**{name: torch.tensor(row[name])[None] for name in row}).loss.item() for row in rows]
+    each = [model(**{name: torch.tensor(row[name])[None] for name in row}).loss.item() for row in rows]
     stage = ws.batched(4, collate=ws.dict_collate_and_pad(keys, **options))  # the last batch's labels come stacked
     loss = eval_loss(model, f"{tmp_path}/shards", stage, tmp_path, decode)
-    assert loss == pytest.approx(np.average(alone, weights=counts))
+    assert loss == pytest.approx(np.average(each, weights=counts))
 
 
 def test_labels_that_fit_no_tokens_are_refused(folder, tmp_path):
@@ -273,14 +315,14 @@ def test_one_rank_finishes_what_two_began_and_reads_nothing_twice(jobs, launch, 
 
 
 def test_metrics_equal_those_of_one_process(jobs, folder, tmp_path):
-    alone, model = script.evaluated(folder, tmp_path)[0], model_of("gpt2")
+    by_itself, model = script.evaluated(folder, tmp_path)[0], model_of("gpt2")
     for name, count in (("all", COUNT), ("part", 10)):
-        assert alone[f"eval_{name}_loss"] == pytest.approx(plain_loss(model, all_keys(count)).item(), rel=1e-5)
-        assert alone[f"eval_{name}_rows"] == count
-        assert alone[f"eval_{name}_tokens"] == sum(len(tokens(row)) - 1 for row in range(count))
+        assert by_itself[f"eval_{name}_loss"] == pytest.approx(plain_loss(model, all_keys(count)).item(), rel=1e-5)
+        assert by_itself[f"eval_{name}_rows"] == count
+        assert by_itself[f"eval_{name}_tokens"] == sum(len(tokens(row)) - 1 for row in range(count))
         for metrics, *_ in jobs["evaluated"]:
             for measure in (f"eval_{name}_{each}" for each in ("loss", "rows", "tokens", "right")):
-                assert metrics[measure] == pytest.approx(alone[measure], rel=1e-5)
+                assert metrics[measure] == pytest.approx(by_itself[measure], rel=1e-5)
 
 
 def test_predictions_come_once_each_in_the_shards_order(jobs):
@@ -381,10 +423,36 @@ def test_a_checkpoint_of_other_data_or_with_no_state_is_refused(folder, tmp_path
     assert trainer(ignore_data_skip=True).train(True).global_step == 4
 
 
-def test_the_private_parts_of_trainer_that_we_use(tmp_path):
+def test_the_private_parts_of_trainer_that_we_use():
     assert "_is_accelerate_prepared" in inspect.getsource(accelerate.Accelerator.prepare_model)
     assert "_internal_call" in inspect.signature(transformers.Trainer.save_model).parameters
-    parameters = set(inspect.signature(transformers.Trainer._run_epoch).parameters)
-    assert {"epoch", "steps_in_epoch", "num_update_steps_per_epoch", "steps_trained_in_current_epoch"} <= parameters
-    assert callable(transformers.Trainer._init_training_state)
-    assert transformers.Trainer(model_of("llama"), arguments(tmp_path))._loss_shifts_labels
+    if hasattr(transformers.Trainer, "_run_epoch"):
+        parameters = set(inspect.signature(transformers.Trainer._run_epoch).parameters)
+        assert {"epoch", "steps_in_epoch", "num_update_steps_per_epoch"} <= parameters
+        assert callable(transformers.Trainer._init_training_state)
+
+
+def test_the_tokens_seen_go_on_after_a_resume(folder, tmp_path):
+    def trainer(**options):
+        args = arguments(tmp_path, num_train_epochs=2, include_num_input_tokens_seen=True)
+        return Trainer(model_of("llama"), args, train_dataset=data_for("llama", folder), **options)
+
+    trainer(callbacks=[StopAt(2)]).train()
+    (rest := trainer()).train(True)
+    assert rest.state.num_input_tokens_seen == 2 * sum(len(tokens(row)) for row in range(COUNT))
+    assert (rest.state.epoch, rest.state.num_train_epochs) == (2, 2)
+
+
+def test_a_data_collator_is_refused_and_works_as_the_stages_collate(folder, tmp_path):
+    collator = transformers.DataCollatorForLanguageModeling(script.tokenizer(), mlm=False)
+    with pytest.raises(ValueError, match="give it to the stage as collate="):
+        Trainer(model_of("llama"), arguments(tmp_path), collator, token_data(folder, 2))
+    stage = ws.batched(4, transform=lambda sample, *_: {"input_ids": sample["npy"].tolist()}, collate=collator)
+    model = sharp("llama")
+    assert eval_loss(model, folder, stage, tmp_path) == pytest.approx(plain_loss(model, all_keys(COUNT)).item())
+
+
+def test_an_older_transformers_is_named_as_the_cause(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "4.55.4")
+    with pytest.raises(ImportError, match=r"transformers 4.56.2 or later, but 4.55.4 is installed"):
+        importlib.reload(sys.modules["wds_stages.huggingface"])

@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 import webdataset as wds
-from transformers import PreTrainedModel
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils.generic import TransformersKwargs
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
 
-from .inputs import ModelInputs
+from .inputs import Inputs, ModelInputs
+from .model import Model
 
 _Trainer: Any = Any if TYPE_CHECKING else object
+# TRL's trainers whose collates give two rows for each sample.
+_OF_PAIRS = {"trl.trainer.dpo_trainer": "DPOTrainer", "trl.trainer.reward_trainer": "RewardTrainer"}
 
 
 class Base(_Trainer):  # type: ignore[misc]
     @contextlib.contextmanager
-    def _mean_loss(self, count: int, weight: float) -> Iterator[None]:
-        """Within this, `compute_loss` (a subclass's too) gives `weight` times the mean over this one batch.
+    def _mean_loss(self, inputs: Inputs, weight: float) -> Iterator[None]:
+        """Within this, `compute_loss` (a subclass's too) gives `weight` times the mean over these inputs' items.
 
         Some models divide their loss by `num_items_in_batch` and others take it and do not, so the one number
         for which all agree is the batch's own count. Trainer's own scaling is turned off.
         """
-        inner = self.compute_loss
+        inner, count = self.compute_loss, inputs.items
+        weight /= max(1, count) if inputs.summed else 1
 
         def compute_loss(model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Any:
             items = torch.tensor(max(1, count), device=self.args.device)
@@ -38,29 +40,24 @@ class Base(_Trainer):  # type: ignore[misc]
         with (
             changed(self, compute_loss=compute_loss, current_gradient_accumulation_steps=1),
             changed(self.args, average_tokens_across_devices=False),
+            # In some versions of transformers, accelerate is told to divide by the batches of a step as well.
+            changed(state := self.accelerator.gradient_state, plugin_kwargs=state.plugin_kwargs | {"num_steps": 1}),
+            changed(self.accelerator, **{"gather": _gathered} if self._takes_pairs else {}),
         ):
             yield
 
+    @property
+    def _takes_pairs(self) -> bool:
+        kinds = tuple(getattr(sys.modules[module], name) for module, name in _OF_PAIRS.items() if module in sys.modules)
+        return isinstance(self, kinds)
+
     def _model_inputs(self) -> ModelInputs:
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT
-        parameters = inspect.signature(model.forward).parameters
-        label = "labels" if "labels" in self.label_names or not self.label_names else self.label_names[0]
-        taken = {*parameters, *self.label_names, "labels"}
-        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            taken |= {*TransformersKwargs.__annotations__, "shift_labels"}
-        # Trainer's own test misses the models whose names do not say so, such as GPT-2's.
-        causal = any(kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(model).__mro__)
-        shifts = self._loss_shifts_labels or (causal and not model.config.is_encoder_decoder)
-        return ModelInputs(
-            taken=taken if self.args.remove_unused_columns else None,
-            named=set(parameters),
-            main=getattr(model, "main_input_name", "input_ids"),
-            label=label,
-            shifts=shifts,
-            stock=isinstance(model, PreTrainedModel),
-            counts_padding="position_ids" in parameters and not any(map(_numbers_positions, model.modules())),
-        )
+        return ModelInputs(Model(self.model), self.label_names, not self.args.remove_unused_columns, self._takes_pairs)
+
+    def _most_calls(self, calls: Sequence[Sequence[Inputs]]) -> list[int]:
+        """For each batch, how often any rank calls the model. The others must too, or DDP and FSDP would hang."""
+        counts = torch.tensor([list(map(len, calls))], dtype=torch.int64, device=self.args.device)
+        return self.accelerator.gather(counts).amax(0).tolist() if calls else []
 
 
 def is_ours(dataset: Any) -> bool:
@@ -69,9 +66,13 @@ def is_ours(dataset: Any) -> bool:
     return isinstance(dataset, wds.DataPipeline)
 
 
-def _numbers_positions(module: Any) -> bool:
-    """As RoBERTa and Qwen2-VL do, by rules of their own that skip padding."""
-    return hasattr(module, "create_position_ids_from_input_ids") or hasattr(module, "get_rope_index")
+def filled(calls: list[Inputs], count: int) -> list[Inputs]:
+    return calls + [calls[0].idle()] * (count - len(calls))
+
+
+def _gathered(tensor: torch.Tensor) -> torch.Tensor:
+    """For the metrics that TRL gathers by sample. accelerate's own needs batches of one size on all ranks."""
+    return torch.cat(gather_object([tensor.detach().cpu().reshape(-1, *tensor.shape[1:])])).to(tensor.device)
 
 
 @contextlib.contextmanager

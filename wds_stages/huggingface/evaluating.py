@@ -12,7 +12,7 @@ from transformers.trainer_utils import (
 )
 
 from ..training.loader import WebLoader
-from .base import Base, changed, is_ours
+from .base import Base, changed, filled, is_ours
 from .inputs import Inputs
 from .predictions import BatchOutput, Gathered, Outputs, together
 
@@ -67,7 +67,9 @@ class Evaluating(Base):
         prepare, batches = self._model_inputs(), iter(dataloader)
         batch = next(batches, None)
         while batch is not None:
-            step = gathered.add(self._predicted(batch, prepare(batch), loss_only, ignore_keys))
+            calls = prepare.parts(prepare(batch))
+            calls = filled(calls, *self._most_calls([calls]))
+            step = gathered.add([self._predicted(batch, inputs, loss_only, ignore_keys) for inputs in calls])
             self.control = self.callback_handler.on_prediction_step(args, self.state, self.control)
             batch = next(batches, None)
             if args.batch_eval_metrics and step:
@@ -85,7 +87,9 @@ class Evaluating(Base):
         self, batch: Any, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None
     ) -> BatchOutput | None:
         """None on all but the first of the ranks that share a batch, and for one of repeats alone."""
-        with self._mean_loss(inputs.items, 1.0):
+        # Trainer gives no loss unless every name is there, and SpeechT5 lists one that it does not need.
+        names = [name for name in self.label_names if name in inputs.keywords or "labels" not in inputs.keywords]
+        with self._mean_loss(inputs, 1.0), changed(self, label_names=names or self.label_names):
             loss, logits, labels = self.prediction_step(self.model, dict(inputs.keywords), loss_only, ignore_keys)
         if logits is not None and self.preprocess_logits_for_metrics is not None:
             logits = self.preprocess_logits_for_metrics(logits, labels)

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..execution.ranks import has_group
-from ..media.collate.packed import IGNORED
+from ..media.needs import IGNORED
 from .inputs import Inputs
 
 
@@ -39,7 +39,8 @@ class BatchOutput(NamedTuple):
         # Packed tokens have outputs by row, and packed pictures may have them by sample.
         by_row = inputs.packed and getattr(outputs.label_ids, "ndim", 2) > 1
         if by_row:
-            count = len(next(value for value in inputs.keywords.values() if isinstance(value, torch.Tensor)))
+            given = (inputs.keywords.get("input_ids"), *inputs.keywords.values())
+            count = len(next(value for value in given if isinstance(value, torch.Tensor)))
             keys: list[list[Any]] = [[] for _ in range(count)]
             for (_, key), at in zip(names, inputs.samples):
                 keys[int(batch["__row__"][at]) if count > 1 else 0].append(key)  # a flattened pack is one row
@@ -65,13 +66,13 @@ class Gathered:
     def loss(self) -> float | None:
         return self._total / self._items if self._items else None
 
-    def add(self, part: BatchOutput | None) -> list[BatchOutput]:
+    def add(self, own: Sequence[BatchOutput | None]) -> list[BatchOutput]:
         """Returns this step's parts."""
-        everyones: list[Any] = [part]
+        everyones: list[Any] = [own]
         if has_group():
             everyones *= dist.get_world_size()
-            dist.all_gather_object(everyones, part)
-        parts = [each for each in everyones if each is not None]
+            dist.all_gather_object(everyones, own)
+        parts = [each for ranks in everyones for each in ranks if each is not None]
         for each in parts:
             self.samples += each.samples
             if each.total_loss is not None:
