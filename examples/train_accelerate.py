@@ -14,7 +14,7 @@ from model import SmallCNN
 
 import wds_stages as ws
 
-CHECKPOINT, ACCUMULATE = "checkpoints/accelerate", 2
+CHECKPOINT, ACCUMULATE, EPOCHS = "checkpoints/accelerate", 2, 3
 
 
 def train(accelerator, flags):
@@ -25,13 +25,16 @@ def train(accelerator, flags):
     torch.manual_seed(0)
     model = torch.nn.Sequential(SmallCNN(), torch.nn.Dropout(0.02))
     model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 3e-3))
-    accelerator.register_for_checkpointing(loader)
+    # The loader's length is already one rank's. A prepared scheduler would take a step for each process at each call.
+    steps = math.ceil(len(loader) / ACCUMULATE)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.5, total_iters=EPOCHS * steps)
+    accelerator.register_for_checkpointing(loader, scheduler)
     if flags.resume:
         accelerator.load_state(CHECKPOINT)
 
-    for epoch in range(loader.epoch, 3):
+    for epoch in range(loader.epoch, EPOCHS):
         loader.set_epoch(epoch)
-        step = epoch * math.ceil(len(loader) / ACCUMULATE) + loader.step // ACCUMULATE
+        step = epoch * steps + loader.step // ACCUMULATE
         batches, history = iter(loader), []
         while group := list(itertools.islice(batches, ACCUMULATE)):
             for batch, weights in zip(group, ws.loss_weight(group)):
@@ -41,10 +44,11 @@ def train(accelerator, flags):
                     accelerator.backward((losses * weights.to(accelerator.device)).sum())
                 history.append(losses.mean().item())
             optimizer.step()
+            scheduler.step()
             optimizer.zero_grad()
             if (step := step + 1) == flags.stop:
                 return
-        accelerator.print(f"epoch {epoch}: loss {sum(history) / len(history):.4f}")
+        accelerator.print(f"epoch {epoch}: loss {sum(history) / len(history):.4f}, lr {scheduler.get_last_lr()[0]:.4f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The private names of torch and Lightning that we use. Those of transformers are in test_huggingface.py."""
+"""The private names of other libraries that we use. Those of transformers are in test_huggingface.py."""
 
 import re
 
@@ -13,13 +13,24 @@ KNOWN = {
     "_upsample_bilinear2d_aa": "test_aten_upsample_2d_aa",
     "_get_default_store": "test_torchs_private_get_default_store_is_the_groups_store",
     "_data_fetcher": "test_lightnings_private_data_fetcher",
+    "_loaded_checkpoint": "test_a_bare_loader_resumes_with_no_callback",
+    "_config": "test_limits_reach_the_workers_of_a_fork_server_that_is_already_running",
+    **dict.fromkeys(
+        ("_BaseDataLoaderIter", "_dataset", "_num_workers"),
+        "test_a_plan_moves_on_and_ranks_agree_though_one_looks_at_batches",
+    ),
 }
 
 
 def test_each_one_has_a_test():
     source = "".join(path.read_text() for path in ROOT.glob("wds_stages/**/*.py"))
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    assert set(re.findall(r"(?<![\"\w])(?:torch|dist|trainer)(?:\.\w+)*\.(_[a-zA-Z]\w*)", source)) == set(KNOWN)
+    assert set(
+        re.findall(
+            r"(?<![\"\w])(?:torch|dist|trainer|dataloader|iterator|current_process\(\))(?:\.\w+)*\.(_[a-zA-Z]\w*)",
+            source,
+        )
+    ) == set(KNOWN)
     assert all(f"def {test}(" in tests for test in KNOWN.values())
 
 

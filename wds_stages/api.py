@@ -1,10 +1,13 @@
 """The public names, which are used as `wds_stages.NAME`."""
 
+from importlib import import_module as _import_module
+
 from .compat.names import allow_old_names
 from .core.cost import quadratic_cost
 from .core.errors import SampleError, ShardError
 from .core.limits import set_limits
 from .core.shape import Shape, Sizes, Step
+from .execution import stock as _stock
 from .execution.planned.indexed_shards import IndexedShards
 from .execution.planned.mix import mix
 from .execution.ranks import epoch_length, split_by_rank
@@ -95,3 +98,4 @@ for _name in __all__:
     globals()[_name].__module__ = "wds_stages"
 allow_old_names(globals())
 teach_webdataset()
+_stock.ON_FIT.append(lambda loop: _import_module(".lightning", __package__).join_fit(loop))

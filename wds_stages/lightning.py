@@ -6,7 +6,6 @@ import contextlib
 import importlib.util
 import math
 import sys
-import warnings
 from operator import length_hint
 from typing import TYPE_CHECKING, Any
 
@@ -44,13 +43,9 @@ class ExactResume(_Callback):
     """Makes a Trainer go on from a checkpoint at the batch after the last one that it took.
 
     It also gives our datasets the Trainer's data-parallel rank, and the Trainer each epoch's length.
-    `ShardDataModule` adds it. Add it yourself if you give Lightning a `ws.WebLoader` or a `ws.PlannedBatchSampler`
-    in another way.
-
-        Trainer(callbacks=[ExactResume()]).fit(model, loader, ckpt_path="last.ckpt")
+    `ShardDataModule` adds it to its Trainer, and so does a `ws.WebLoader` or a `ws.PlannedBatchSampler` that is
+    trained on. Add it yourself for the data-parallel rank where those are used only for evaluation.
     """
-
-    tells_lengths = True  # where no callback does, a loader whose epochs differ in length warns
 
     def __init__(self) -> None:
         self._states: list[Any] = []
@@ -104,14 +99,42 @@ class ExactResume(_Callback):
         for at, (loader, state) in enumerate(zip(loaders, self._states)):
             if epoch_of(state) != trainer.current_epoch:
                 continue
-            self._states[at], loader.progress.resizable, loaded = None, False, True
+            self._states[at], loader.progress.resizable, loaded = None, not self._step, True
             try:
                 loader.progress.load_state_dict(state)
             except ValueError as error:
                 if self._step:
                     raise
-                warnings.warn(f"epoch {trainer.current_epoch} starts afresh, since {error}", stacklevel=1)
+                # Between two passes other data is fine, as it is wherever Lightning asks for new loaders.
+                if state["steps"] and not trainer.reload_dataloaders_every_n_epochs:
+                    raise ValueError(
+                        f"{error}. To do that under Lightning, remove 'combined_loader' from the checkpoint's "
+                        "['loops']['fit_loop']['state_dict']"
+                    ) from None
         return loaded
+
+
+def join_fit(loop: Any) -> None:
+    """Adds ExactResume to a Trainer that is setting up its training data, and has it catch up on the checkpoint."""
+    trainer = loop.trainer
+    if (callback := _added(trainer)) is None:
+        return
+    _follow(trainer)
+    if checkpoint := trainer._checkpoint_connector._loaded_checkpoint:  # `estimated_stepping_batches` asks this early
+        callback.on_load_checkpoint(trainer, None, checkpoint)
+    elif loop._loaded_from_state_dict:
+        pending = {"combined_loader": loop._combined_loader_states_to_load}
+        state = loop.state_dict() | {"state_dict": pending}
+        callback.on_load_checkpoint(trainer, None, {"loops": {"fit_loop": state}})
+        loop.load_state_dict(state)
+
+
+def _added(trainer: Any) -> ExactResume | None:
+    """None if the Trainer has one already."""
+    if any(isinstance(callback, ExactResume) for callback in trainer.callbacks):
+        return None
+    trainer.callbacks = [callback := ExactResume(), *trainer.callbacks]
+    return callback
 
 
 def _follow(trainer: Any) -> None:
@@ -203,19 +226,21 @@ class ShardDataModule(DataModule, _LightningDataModule):
         if (trainer := self.trainer) is None:
             return
         _follow(trainer)
-        if not any(isinstance(callback, ExactResume) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, ExactResume())
+        _added(trainer)
 
     def _loader(self, split: str) -> Any:
         self._join_trainer()
         before = self._expire(split)
         loader = super()._loader(split)
-        if split == "train" and isinstance(loader, WebLoader):
-            if isinstance(before, WebLoader) and before is not loader:
-                # A schedule's step and a short epoch's place go on, unless the data has become other data.
-                with contextlib.suppress(ValueError, TypeError):
-                    loader.progress.load_state_dict(before.state_dict())
-            loader.progress.resizable = False
+        if (
+            split == "train"
+            and isinstance(loader, WebLoader)
+            and isinstance(before, WebLoader)
+            and before is not loader
+        ):
+            # A schedule's step and a short epoch's place go on, unless the data has become other data.
+            with contextlib.suppress(ValueError, TypeError):
+                loader.progress.load_state_dict(before.state_dict())
         return loader
 
     def _expire(self, split: str) -> Any:

@@ -73,6 +73,9 @@ class _ByParity(Grouping):
     def flush(self):
         return self._ready(1)
 
+    def owed(self):
+        return len(self.waiting)
+
     def _ready(self, least):
         for parity in [parity for parity, items in self.waiting.items() if len(items) >= least]:
             yield Ready(self.waiting.pop(parity), ws.Shape(length=98 + parity), self.batch_size)

@@ -14,7 +14,7 @@ from tests.conformance.guarantees import Pipeline, essence, real
 from tests.conformance.tables import RULES, SOURCES
 from tests.helpers import streamed
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(never seen|repeats|starts at step 0|more than was asked)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(never seen|repeats|more than was asked)")
 REMAINDERS = ("partial", "pad", "drop")
 FINITE = [name for name, line in RULES.items() if not line.endless]
 # Each line once, for the checks that take too long to make on every pair.

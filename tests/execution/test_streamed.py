@@ -163,11 +163,6 @@ def test_drop_warns_of_an_unseen_bucket_and_fails_when_nothing_is_left():
         list(stage(sized([(9, 9)])))
 
 
-def test_multigrid_warns_without_our_loader():
-    with pytest.warns(UserWarning, match=r"ws\.WebLoader"):
-        ws.multigrid_batched(ws.Multigrid(Shape(8, 8), 1, milestones=[0, 9]))([])
-
-
 @pytest.mark.parametrize(("table", "lhotse"), [("librispeech100", 0.03), ("commonvoice_en", 0.04), ("ami", 0.089)])
 def test_speech_pads_no_more_than_lhotse(table, lhotse):
     lengths = size_table(f"speech_{table}").length.tolist()
@@ -194,7 +189,6 @@ def parted(folder, first, second):
     return streamed([str(path)])
 
 
-@pytest.mark.filterwarnings("ignore:.*two parts")
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize(
     "stage",
@@ -207,11 +201,50 @@ def parted(folder, first, second):
 )
 def test_a_missing_field_is_put_down_to_fields_that_are_not_adjacent(tmp_path, stage, order):
     fields = [("jpg", encode(noise(16, 16))), ("cls", b"1") if stage.transform else ("ids.npy", npy([1]))]
-    with pytest.raises(ws.SampleError, match=r"sample 0 in .*parted.tar has no .*not adjacent.*IndexedShards.*--sort"):
+    with pytest.raises(ws.SampleError, match=r"sample 0 in .*parted.tar .*not adjacent.*IndexedShards.*--sort"):
         list(parted(tmp_path, *fields[::order]).compose(stage))
 
 
-def test_where_nothing_fails_the_parts_of_a_sample_get_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match=r"0 in .*parted.tar came in two parts, \['txt'\] and \['cls'\]") as caught:
-        list(parted(tmp_path, ("txt", b"a"), ("cls", b"1")).compose(ws.batched(2)))
-    assert [warning.category for warning in caught].count(UserWarning) == 1
+def in_order(folder, order, url="{}"):
+    """Samples of a `txt` and a `cls`, whose members lie in this order."""
+    names = order.split()
+    (path := folder / "parts.tar").write_bytes(tar_bytes([(name, name.encode()) for name in names]))
+    return streamed([url.format(path)])
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        "a.txt b.txt b.cls c.txt c.cls d.txt d.cls e.txt e.cls a.cls",
+        "b.txt b.cls a.txt c.txt c.cls d.txt d.cls e.txt e.cls a.cls",
+    ],
+)
+def test_no_part_of_a_sample_reaches_a_batch(tmp_path, order):
+    with pytest.raises(ws.SampleError, match=r"sample a in .*parts.tar comes in parts.*IndexedShards"):
+        next(iter(in_order(tmp_path, order).compose(ws.batched(2))))
+    batches = list(in_order(tmp_path, order).compose(ws.batched(2, handler=(errors := Collect()))))
+    assert real_keys(batches) == list("bcde") and [error.key for error in errors] == ["a", "a"]
+    assert all(None not in batch["txt"] + batch["cls"] for batch in batches)
+
+
+def test_a_shard_that_cannot_be_looked_into_is_refused_when_the_key_comes_back(tmp_path):
+    with pytest.raises(ws.SampleError, match=r"sample a in .* comes in parts"):
+        next(iter(in_order(tmp_path, "a.txt b.txt b.cls a.cls", url="pipe:cat {}").compose(ws.batched(3))))
+
+
+def test_optional_fields_and_a_key_that_comes_twice_are_no_parts(tmp_path):
+    source = in_order(tmp_path, "a.txt a.cls b.txt c.cls a.txt a.cls b.txt")
+    assert real_keys(source.compose(ws.batched(2)).repeat(2)) == list("abcab") * 2
+
+
+@pytest.mark.parametrize("limit", [{"batch_size": 32}, {"budget": 1500}])
+def test_drop_takes_samples_of_every_length_alike(limit):
+    lengths, dropped = np.random.default_rng(0).integers(1, 100, 150).tolist(), []
+    for seed in range(60):
+        batches = stage_of(ws.LengthBuckets(), remainder="drop", seed=seed, **limit)(sized(lengths))
+        full = list(batches)
+        lost = set(all_keys(150)) - set(real_keys(full))
+        assert batches.stats()["dropped"] == len(lost)
+        assert "budget" in limit or (len(lost), [len(batch["size"]) for batch in full]) == (22, [32] * 4)
+        dropped += [lengths[int(key)] for key in lost]
+    assert np.mean(dropped) == pytest.approx(np.mean(lengths), rel=0.15)

@@ -80,7 +80,8 @@ def test_epoch_length():
     assert ws.epoch_length(1_281_167, 128, num_workers=8, world_size=8) == (157, 1256)
     assert ws.epoch_length(1_281_167, 128, num_workers=0, world_size=8) == (1252, 1252)
     assert ws.epoch_length(10, 4, num_workers=2) == (2, 4)
-    assert ws.epoch_length(100, ws.bucket_batched(ws.AspectBuckets.sdxl(), batch_size=8), num_workers=0) == (13, 13)
+    one_bucket = ws.bucket_batched(ws.AspectBuckets([(8, 8)]), batch_size=8)
+    assert ws.epoch_length(100, one_bucket, num_workers=0) == (13, 13)
 
 
 def test_epoch_length_takes_the_mean_over_the_scales():

@@ -1,18 +1,20 @@
 """Jobs for two ranks in a process group that names no backend and times out quickly."""
 
+import collections
 import datetime
 import itertools
-import operator
 import time
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+import webdataset as wds
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import wds_stages as ws
-from tests.helpers import real_keys
-from tests.training.tokens import VOCABULARY, run_jobs, token_data
+from tests.helpers import real_keys, streamed
+from tests.training.tokens import VOCABULARY, run_jobs, token_data, token_stage
 from wds_stages.execution.planned import agreement
 
 
@@ -92,26 +94,68 @@ def long_preparation(folder, out):
         time.sleep(1.5)
         return token_data(folder, 2)
 
+    def fails():
+        raise OSError("no disk")
+
     dist.barrier()
     dist.group.WORLD.set_timeout(datetime.timedelta(seconds=0.5))
-    ws.DataModule(slow).prepare_data()
-    return True
+    with mock.patch.object(dist, "new_group", side_effect=ConnectionError("gloo cannot connect")):
+        began = time.monotonic()
+        ws.DataModule(slow).prepare_data()
+        waited = time.monotonic() - began
+        try:
+            ws.DataModule(fails).prepare_data()
+        except (OSError, RuntimeError) as error:
+            return [waited > 1.4, str(error)]
+
+
+def silent_rank(folder, out):
+    """Rank 0 stands for a killed one: it gives no sign of life for longer than the other waits."""
+    with mock.patch.multiple(agreement, _PULSE_SECONDS=5 if dist.get_rank() == 0 else 0.01, _SILENCE_SECONDS=0.3):
+        try:
+            with agreement.waited_for("the job"):
+                time.sleep(1 - dist.get_rank())
+        except RuntimeError as error:
+            return str(error)
 
 
 def prepared_by_accelerate(folder, out):
-    """What accelerate makes of our loader, of a DataLoader over its batches, and of one over the dataset."""
+    """For each loader: True if accelerate leaves it alone, else its batches or the error that they end in."""
     from accelerate import Accelerator
+    from accelerate.data_loader import prepare_data_loader
 
-    accelerator, ours = Accelerator(cpu=True), loader(folder)
-    theirs = accelerator.prepare(DataLoader(list(ours), collate_fn=operator.itemgetter(0)))
-    tensors = token_data(folder, 2, remainder="pad").map(lambda batch: batch["input_ids"][:, 0])
-    dispatched = torch.cat(list(accelerator.prepare(DataLoader(tensors, batch_size=None))))
-    return [accelerator.prepare(ours) is ours, real_keys(theirs), dispatched.tolist()]
+    def first_tokens(batches):
+        return batches[0]["input_ids"][:, :1]
+
+    def outcome(given, **options):
+        prepared = prepare_data_loader(given, **options) if options else accelerator.prepare(given)
+        return prepared is given or first_error(prepared) or "runs"
+
+    def stream(**options):
+        return streamed(f"{folder}/part-{{000..002}}.tar", **options).decode().compose(token_stage(2))
+
+    accelerator = Accelerator(cpu=True)
+    datasets = {
+        "planned": token_data(folder, 2),
+        "our loader": loader(folder),
+        "in a pipeline": wds.DataPipeline(token_data(folder, 2), wds.map(dict)),
+        "split_by_rank": stream(),
+        "split_by_node": stream(nodesplitter=wds.split_by_node),
+        "not split": stream(nodesplitter=None),
+        "resampled": stream(resampled=True),
+    }
+    found = {"left alone": outcome(loader(folder))}
+    found["dispatched"] = outcome(DataLoader(datasets["planned"], collate_fn=first_tokens))
+    found["in a worker"] = outcome(DataLoader(stream(), collate_fn=first_tokens, num_workers=1), dispatch_batches=False)
+    sampler = ws.PlannedBatchSampler(16, ws.batched(2))
+    found["sampler"] = outcome(DataLoader(collections.defaultdict(int), batch_sampler=sampler), even_batches=False)
+    for name, dataset in datasets.items():
+        found[name] = outcome(DataLoader(dataset, collate_fn=first_tokens), dispatch_batches=False)
+    return found
 
 
 if __name__ == "__main__":
     dist.init_process_group()
-    run_jobs(
-        [peeks, differ_after_peeks, late_rank_differs, stores, accumulated, prepared_by_accelerate, long_preparation]
-    )
+    jobs = [peeks, differ_after_peeks, late_rank_differs, stores, accumulated, prepared_by_accelerate]
+    run_jobs([*jobs, silent_rank, long_preparation])
     dist.destroy_process_group()

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import signal
 import sys
 from pathlib import Path
@@ -13,6 +14,8 @@ import webdataset as wds
 
 import wds_stages as ws
 from tests.helpers import image_stage, real_keys, streamed
+
+PHOTO_BUCKETS = ws.AspectBuckets.for_area(64 * 64, min_side=32, max_side=128, step=8)
 
 
 def in_step(loader):
@@ -49,6 +52,26 @@ def with_epoch(urls, out):
         batches = list(in_step(loader))
         result.append([len(batches), length.per_rank, sorted({url for batch in batches for url in batch["__url__"]})])
     return result
+
+
+def stock_recipe(urls, out):
+    """The steps that were promised, those of each of 20 epochs, and the bucket of each sample that came."""
+    fit = ws.fit_image(output="tensor", crop="random", flip=True)
+    stage = ws.bucket_batched(PHOTO_BUCKETS, batch_size=8, transform=fit)
+    length = ws.epoch_length(240, stage, num_workers=2)
+    source = wds.WebDataset(urls, resampled=True, shardshuffle=False, nodesplitter=wds.split_by_node)
+    # Resampling takes its seed from the clock unless it is told not to.
+    source.pipeline[0] = wds.ResampledShards(urls, deterministic=True)
+    dataset = source.compose(shuffled).decode().compose(stage).with_epoch(length.per_worker)
+    loader = wds.WebLoader(dataset, batch_size=None, num_workers=2, persistent_workers=True)
+    torch.manual_seed(dist.get_rank())
+    epochs = [list(in_step(loader)) for _ in range(20)]
+    shapes = [batch["image"].shape[2:] for epoch in epochs for batch in epoch for _ in batch["__key__"]]
+    return [length.per_rank, list(map(len, epochs)), shapes]
+
+
+def shuffled(samples):
+    return wds.shuffle(100, seed=random.random())(samples)
 
 
 def schedules(urls, out):

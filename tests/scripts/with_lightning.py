@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import sys
 import time
-import warnings
 from functools import partial
 
 import lightning
@@ -18,7 +17,7 @@ from torch.utils.data import DataLoader
 import wds_stages as ws
 from tests.helpers import real_keys, streamed
 from tests.training.tokens import VOCABULARY, run_jobs, token_data, token_stage, tokens
-from wds_stages.lightning import ExactResume, ShardDataModule
+from wds_stages.lightning import ShardDataModule
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -101,7 +100,7 @@ def batch_sampler(folder, out):
 
     logs = []
     for steps, checkpoint in ((-1, None), (6, None), (-1, out / "6.ckpt")):
-        trainer = two_ranks(max_steps=steps, callbacks=ExactResume())
+        trainer = two_ranks(max_steps=steps)
         trainer.fit(model := Model(), loader(), ckpt_path=checkpoint)
         trainer.save_checkpoint(out / f"{steps}.ckpt")
         logs.append(model.seen)
@@ -211,12 +210,19 @@ def spawned(folder, out):
 if __name__ == "__main__" and sys.argv[3:] == ["spawn"]:
     spawned(*sys.argv[1:3])
 elif __name__ == "__main__":
-    with warnings.catch_warnings(record=True) as caught:
-        length = ws.epoch_length(1000, 10, num_workers=0)
+    early = {"given the size": ws.epoch_length(1000, 10, num_workers=0, world_size=2).per_rank}
+    try:
+        steps = ws.epoch_length(1000, 10, num_workers=0).per_rank
+    except ValueError as error:
+        steps, early["at the call"] = None, str(error)
 
     def length_before_launch(folder, out):
-        return [length.per_rank, "RANK" in os.environ, [str(each.message) for each in caught]]
+        try:
+            next(iter(ws.WebLoader(streamed(f"{folder}/part-{{000..002}}.tar").repeat(), steps=steps)))
+        except ValueError as error:
+            early["at the loader"] = str(error)
+        return early
 
-    jobs = [length_before_launch, stopped_by_max_steps, predict, batch_sampler, other_name, tensor_parallel]
+    jobs = [stopped_by_max_steps, length_before_launch, predict, batch_sampler, other_name, tensor_parallel]
     jobs += [fresh_workers, packs_of_a_mix, long_preparation]
     run_jobs([*jobs, one_device_of_two], rank=os.environ.get("LOCAL_RANK", "0"))

@@ -55,9 +55,8 @@ def test_a_streaming_rank_never_waits_for_a_bucket_that_only_other_ranks_have():
     assert next(read) == 200
 
 
-@pytest.mark.parametrize("source", ["planned", "streamed"])
-def test_a_pass_leaves_the_global_generator_alone_yet_workers_get_new_seeds_that_follow_it(folder, source):
-    shards = ws.IndexedShards(folder) if source == "planned" else streamed(f"{folder}/part-{{000..002}}.tar")
+def test_a_pass_leaves_the_global_generator_alone_yet_workers_get_new_seeds_that_follow_it(folder):
+    shards = streamed(f"{folder}/part-{{000..002}}.tar")
     dataset = shards.compose(ws.batched(20)).map(lambda batch: batch | {"draw": torch.rand(()).item()})
 
     def draws(seed, epochs):

@@ -1,5 +1,7 @@
 """Agreement, loss weights and waiting, on two real ranks."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from tests.helpers import ROOT, all_keys, torchrun
 from tests.scripts.in_a_group import model
 from tests.training.tokens import job_results, token_shards, tokens
 from wds_stages.execution.planned import agreement
+from wds_stages.training.weights import group_device
 
 pytestmark = pytest.mark.xdist_group("group")
 COUNT = 31
@@ -51,15 +54,40 @@ def test_an_accumulated_step_has_the_gradient_of_one_batch_of_its_real_samples(j
     assert unequal and repeats
 
 
-def test_a_long_prepare_data_outlasts_the_groups_timeout(jobs):
-    assert jobs["long_preparation"] == [True, True]
+def test_prepare_data_opens_no_group_outlasts_the_timeout_and_passes_on_a_failure(jobs):
+    assert jobs["long_preparation"] == [
+        [True, "no disk"],
+        [True, "prepare_data failed on 1 other rank(s); see their errors"],
+    ]
 
 
-def test_accelerate_leaves_our_loader_alone_but_splits_or_dispatches_a_data_loader_again(jobs):
-    (same, first, sent), (also, second, received) = jobs["prepared_by_accelerate"]
-    assert same and also
-    assert len(set(first + second)) < COUNT
-    assert len(set(sent + received)) < COUNT, "only rank 0's share is dispatched"
+def test_no_rank_waits_for_ever_for_a_dead_one(jobs):
+    assert "likely killed" in jobs["silent_rank"][1]
+
+
+def test_accelerate_leaves_our_loader_alone_and_may_not_split_a_share_again(jobs):
+    for found in map(dict, jobs["prepared_by_accelerate"]):
+        assert [found.pop(name) for name in ("left alone", "not split", "resampled")] == [True, "runs", "runs"]
+        assert len(found) == 8 and all("already split among 2 ranks" in each for each in found.values()), found
+
+
+@pytest.mark.parametrize(
+    ("bound", "batch", "current", "visible", "expected"),
+    [
+        (None, "cpu", 0, 4, 3),
+        (None, "cpu", 0, 1, 0),
+        (None, "cpu", 2, 4, 2),
+        (None, "cuda:1", 0, 4, 1),
+        (2, "cpu", 0, 4, 2),
+    ],
+)
+def test_under_nccl_the_sum_lies_on_this_ranks_gpu(monkeypatch, bound, batch, current, visible, expected):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: "cuda:nccl")
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: current)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: visible)
+    group = SimpleNamespace(bound_device_id=bound and torch.device("cuda", bound))
+    assert group_device(group, torch.device(batch)) == torch.device("cuda", expected)
 
 
 @pytest.mark.parametrize(

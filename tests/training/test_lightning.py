@@ -1,5 +1,6 @@
 import json
 from functools import partial
+from unittest.mock import Mock
 
 import lightning
 import pytest
@@ -117,10 +118,10 @@ def test_a_trainer_on_one_device_of_a_job_sees_all(jobs):
     assert sorted(jobs["one_device_of_two"][0]["epoch 0, set 0"]) == all_keys(COUNT)
 
 
-def test_epoch_length_is_the_same_on_every_rank_of_lightnings_launcher(jobs):
-    (first, _, _), (second, has_rank, messages) = jobs["length_before_launch"]
-    assert (first, has_rank) == (second, False)
-    assert "pass world_size=2" in messages[0]
+def test_an_epoch_length_from_before_the_launch_is_refused(jobs):
+    first, second = jobs["length_before_launch"]
+    assert "pass it world_size=2" in first["at the loader"] and "pass it world_size=2" in second["at the call"]
+    assert first["given the size"] == second["given the size"] == 50
 
 
 def test_ddp_spawn(folder, tmp_path):
@@ -189,16 +190,56 @@ def test_a_map_style_dataset_resumes(tmp_path):
     resumes_exactly(tmp_path, partial(data, global_batch_size=6, num_workers=1), "*epoch_end-[46]", {"max_steps": 6})
 
 
-def test_a_loader_given_straight_to_the_trainer_resumes_with_the_callback(folder, tmp_path):
-    def fit(checkpoint=None, **options):
-        trainer = trainer_for(**{"callbacks": ExactResume()} | options)
-        trainer.fit(model := Model(), ws.WebLoader(token_data(folder, 6)), ckpt_path=checkpoint)
-        trainer.save_checkpoint(tmp_path / "last.ckpt")
-        return model.seen
+def bare_sampler(folder):
+    return torch.utils.data.DataLoader(Rows(), batch_sampler=ws.PlannedBatchSampler(COUNT, ws.batched(6)))
 
-    assert fit(max_steps=9) == fit(max_steps=2) + fit(tmp_path / "last.ckpt", max_steps=9)
-    with pytest.warns(UserWarning, match="add the callback"):
-        fit(tmp_path / "last.ckpt", max_steps=10, callbacks=None)
+
+BARE = {
+    "planned": lambda folder: ws.WebLoader(token_data(folder, 6)),
+    "short epochs": lambda folder: ws.WebLoader(token_data(folder, 6), steps=3),
+    "batch sampler": bare_sampler,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "model"),
+    [*((kind, Model) for kind in BARE), ("planned", partial(Model, asks_for_length=True))],
+    ids=[*BARE, "asked for its length"],
+)
+def test_a_bare_loader_resumes_with_no_callback(folder, tmp_path, kind, model):
+    """It needs Lightning's `_loaded_checkpoint`, `_loaded_from_state_dict` and `_combined_loader_states_to_load`."""
+    resumes_exactly(tmp_path, partial(BARE[kind], folder), "*-[46]", {"max_steps": 6}, model=model)
+
+
+def test_a_trainer_on_other_data_gets_no_callback(folder):
+    rows = [{"input_ids": torch.tensor([1]), "__key__": "0", "__real__": True}]
+    (trainer := trainer_for(max_epochs=1)).fit(Model(), torch.utils.data.DataLoader(rows), BARE["planned"](folder))
+    assert not any(isinstance(callback, ExactResume) for callback in trainer.callbacks)
+
+
+def test_a_state_from_within_a_pass_is_never_dropped_at_an_epochs_end(folder, tmp_path):
+    def fit(stage, checkpoint=None, seed=0, **options):
+        loader = ws.WebLoader(ws.IndexedShards(folder, seed=seed).decode().compose(stage), steps=2)
+        (trainer := trainer_for(**options)).fit(model := Model(), loader, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / f"{options['max_epochs']}.ckpt")
+        return [key for _, _, keys, _ in model.seen for key in keys]
+
+    def stage(size):
+        schedule = ws.MultiScale.from_shapes([1], budget=size)
+        return ws.multigrid_batched(schedule, transform=first_tokens)
+
+    seen = fit(stage(4), max_epochs=1) + fit(stage(7), tmp_path / "1.ckpt", max_epochs=2)
+    assert len(seen) == len(set(seen)) == 22
+    with pytest.raises(ValueError, match=r"seed is 1 here.*remove 'combined_loader'"):
+        fit(stage(4), tmp_path / "1.ckpt", seed=1, max_epochs=2)
+
+
+@pytest.mark.parametrize("kind", BARE)
+def test_deepspeeds_strategy_finds_a_batch_size(folder, kind):
+    """DeepSpeed itself needs a GPU, so this calls only the strategy's method that reads the loader."""
+    (trainer := trainer_for(max_steps=1)).fit(model := Model(), BARE[kind](folder))
+    size = lightning.pytorch.strategies.DeepSpeedStrategy._auto_select_batch_size(Mock(lightning_module=model))
+    assert json.dumps(size) == "1" and model.trainer is trainer
 
 
 def test_short_epochs_resume(folder, tmp_path):
@@ -305,18 +346,14 @@ def test_epochs_of_different_lengths_are_whole_validated_and_resume(folder, tmp_
 def test_a_batch_samplers_epochs_may_differ_in_length_too():
     sampler = ws.PlannedBatchSampler(COUNT, ws.multiscale_batched(Changing(True)))
     loader = torch.utils.data.DataLoader(Rows(), batch_sampler=sampler)
-    trainer_for(max_epochs=2, callbacks=ExactResume()).fit(model := Model(), loader)
+    trainer_for(max_epochs=2).fit(model := Model(), loader)
     assert keys_of(model.seen, epoch=1) == all_keys(COUNT)
 
 
-@pytest.mark.parametrize(
-    ("options", "cut"),
-    [({}, True), ({"callbacks": ExactResume()}, False), ({"reload_dataloaders_every_n_epochs": 1}, False)],
-)
-def test_a_warning_comes_just_where_lightning_cuts_a_longer_epoch(folder, recwarn, options, cut):
+@pytest.mark.parametrize("options", [{}, {"callbacks": ExactResume()}, {"reload_dataloaders_every_n_epochs": 1}])
+def test_a_bare_loaders_longer_epoch_is_whole(folder, options):
     trainer_for(max_epochs=2, **options).fit(model := Model(), ws.WebLoader(changing(folder, True)))
-    assert any("differ in length" in str(each.message) for each in recwarn) == cut
-    assert (keys_of(model.seen, epoch=1) != all_keys(COUNT)) == cut
+    assert keys_of(model.seen, epoch=1) == all_keys(COUNT)
 
 
 def test_lightnings_private_data_fetcher(folder):

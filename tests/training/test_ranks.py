@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
+import wds_stages as ws
 from tests.helpers import ROOT, all_keys, finish, free_port, start_torchrun, torchrun
+from tests.scripts.on_ranks import PHOTO_BUCKETS
 from tests.training.tokens import job_results
 
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -51,6 +54,17 @@ def test_a_run_killed_on_2_ranks_finishes_on_3(job, photo_shards, tmp_path):
     before = results(tmp_path, "before")
     assert 0 < len(joined(before)) < 240
     assert joined(before + job("killed", photo_shards, 3)) == PHOTOS
+
+
+def test_the_stock_recipe_gives_each_bucket_its_share_of_the_photos(job, photo_shards):
+    ranks = job("stock_recipe", photo_shards)
+    assert all(lengths == [promised] * 20 for promised, lengths, _ in ranks)
+    seen = Counter(tuple(shape) for *_, shapes in ranks for shape in shapes)
+    true = Counter(PHOTO_BUCKETS.assign(size).hw for size in ws.IndexedShards(photo_shards).sizes())
+    assert seen.total() == pytest.approx(20 * 240, rel=0.2) and seen.keys() == true.keys()
+    for shape, count in true.items():
+        expected = count / 240 * seen.total()
+        assert abs(seen[shape] - expected) < 3.5 * expected**0.5, shape
 
 
 def test_with_epoch_gives_per_rank_batches(jobs, shards):

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from contextvars import ContextVar
 
 from .errors import Handler
 from .limits import limit, past
 from .process import worker_place
+from .run import CURRENT
 
 # Before anything has succeeded, the same error this often means that an endless source is going round.
 _ROUNDS = 8
-# Where `ws.WebLoader` is told that a handler asked to stop, so that it stops all its workers.
-STOPS: ContextVar[list[Exception] | None] = ContextVar("wds_stages_stops", default=None)
+
+
+class Stop(Exception):
+    """The handler answered False to the error that is this one's cause."""
 
 
 class Failures:
@@ -26,11 +28,16 @@ class Failures:
     def succeeded(self) -> None:
         self._any_good, self._in_a_row = True, 0
 
+    def skip(self, error: Exception) -> None:
+        """Returns if the handler says to go on, and else raises Stop."""
+        if not self.report(error):
+            raise Stop from error
+
     def report(self, error: Exception) -> bool:
         """The handler's answer: whether to go on."""
         if not self.handler(error):
-            if (stops := STOPS.get()) is not None:
-                stops.append(error)
+            if (run := CURRENT.get()) is not None:
+                run.stopped = True
             elif worker_place()[1] > 1:
                 raise ValueError(
                     f"the handler asked to stop, which only ws.WebLoader can pass on to the other workers: {error}"

@@ -22,8 +22,8 @@ from .launchers import launches, number
 T = TypeVar("T")
 Place: TypeAlias = tuple[int, int]  # (rank, world_size)
 
-# "process id:world size", left by `epoch_length` for the ranks that Lightning starts from this process.
-_LENGTH_NOTE = "WDS_STAGES_EPOCH_LENGTH_RANKS"
+# Left by an `epoch_length` that took this process for the only one: "process id per_worker per_rank".
+_LENGTH_NOTE = "WDS_STAGES_EPOCH_LENGTH"
 
 # A trainer's data-parallel place, under the place of the process for which it holds.
 _trainers_place: dict[Place | None, Place] = {}
@@ -155,32 +155,35 @@ def epoch_length(
 ) -> EpochLength:
     """Equal steps for all ranks of a streamed pipeline, adding up to about `num_samples`.
 
-    `batch_size` is one rank's: a number or a stage. A stage whose batch size depends on the data needs
-    `sizes`, of all samples or a fair part. This does not make each sample appear once; `IndexedShards` does.
+    `batch_size` is one rank's: a number or a stage. For a stage with buckets it adds the short batches that empty
+    them at the end of a pass. `sizes`, of all samples or a fair part, tell how many those are, and a stage with a
+    budget needs them. This does not make each sample appear once; `IndexedShards` does.
 
     >>> epoch_length(1_281_167, 128, num_workers=8, world_size=8)
     EpochLength(per_worker=157, per_rank=1256)
     """
-    ranks = _size_for_lengths() if world_size is None else world_size
+    ranks = detected_size() if world_size is None else world_size
     size = batch_size if isinstance(batch_size, numbers.Real | int) else table_rule(batch_size)
-    return streamed_length(num_samples, size, num_workers, ranks, sizes)
+    length = streamed_length(num_samples, size, num_workers, ranks, sizes)
+    if world_size is None and ranks == 1 and not has_group():
+        os.environ[_LENGTH_NOTE] = "{} {} {}".format(os.getpid(), *length)
+    elif world_size is None and _process_place() is None and _early_length()[:1] == [os.getppid()]:
+        raise _too_early(ranks)  # Lightning's first process ran this line before it started the others
+    return length
 
 
-def _size_for_lengths() -> int:
-    """Lightning's first process runs the script before it starts the others and sets WORLD_SIZE for them.
+def check_length(steps: int) -> None:
+    """Refuses a length that `epoch_length` gave before this process, or its parent, became one of several ranks."""
+    if steps in _early_length()[1:] and has_group() and (ranks := detected_size()) > 1:
+        raise _too_early(ranks)
 
-    They must take as many steps as it does, so they use the size that it used.
-    """
-    size = detected_size()
-    parent, _, used = os.environ.get(_LENGTH_NOTE, "").partition(":")
-    if _process_place() is None and number("LOCAL_RANK") and parent == str(os.getppid()):
-        if int(used) != size:
-            warnings.warn(
-                f"epoch_length was called before Lightning started its {size} ranks, so it counts {used} on each of "
-                f"them and an epoch is too long; pass world_size={size}, or call it in train_dataloader",
-                stacklevel=3,
-            )
-        return int(used)
-    if not has_group():
-        os.environ[_LENGTH_NOTE] = f"{os.getpid()}:{size}"
-    return size
+
+def _early_length() -> list[int]:
+    return list(map(int, os.environ.get(_LENGTH_NOTE, "").split()))
+
+
+def _too_early(ranks: int) -> ValueError:
+    return ValueError(
+        f"epoch_length was called before the {ranks} ranks were started, so it counted one, and an epoch would be "
+        f"{ranks} times too long; pass it world_size={ranks}, or call it later, as in train_dataloader"
+    )

@@ -14,7 +14,6 @@ from ..core.checks import function, one_of, positive, whole
 from ..core.cost import Capacity, Cost
 from ..core.errors import Handler
 from ..core.factory import Made, factory
-from ..core.failures import Failures
 from ..core.seeds import generator
 from ..core.shape import Measures, Shape, Span
 from ..media.arrays.transform import LoadArrays, stacking
@@ -41,13 +40,15 @@ from ..sizing.axis import Axis
 from ..sizing.declared import Length
 from ..sizing.measure import Measure
 from ..sizing.resolve import Example, Size, Sizing
-from .finish import Finisher
-from .run import CURRENT, Counts, Run
-from .streamed import Batches, StreamedPass
+from .collating import Collating
+from .items import Skips
+from .stock import Followed
+from .streamed import Batches
+from .transforming import Transforming
 
 
 @dataclass(frozen=True, eq=False)
-class Stage(Made):
+class Stage(Followed, Made):
     """Called on samples it runs streamed. Composed onto `IndexedShards` it runs planned."""
 
     rule: Rule
@@ -70,15 +71,24 @@ class Stage(Made):
         """Where no source offers one."""
         return reraise_exception if self.own_handler is None else self.own_handler
 
-    def __call__(self, samples: Iterable[Any]) -> Batches:
-        run = CURRENT.get() or Run()
-        return Batches(StreamedPass(self, run, told=CURRENT.get() is not None).batches(samples), run.counts)
+    @property
+    def opaque(self) -> bool:
+        """Whether it runs code of the user's on the samples."""
+        return needs_of(self.transform).opaque or needs_of(self.collate).opaque
 
-    def finisher(self, axis: Axis | None, counts: Counts, handler: Handler) -> Finisher:
+    def __call__(self, samples: Iterable[Any]) -> Batches:
+        return Batches(self, samples)
+
+    def finishing(self, axis: Axis | None, skips: Skips) -> tuple[Transforming, Collating]:
+        """The last two steps of both ways of running."""
         transform, collate, frames = self.transform, self.collate, self.sizing.frame_count if self.sizing else None
         if axis and axis.column.axes:
             transform, collate = LoadArrays(transform), stacking(collate, axis.column.axes)
-        return Finisher(self.rule, transform, collate, self.seed, axis, frames, Failures(handler), counts)
+        # Our collates read no `__span__`.
+        transforming = Transforming(
+            self.rule, axis, transform, self.seed, frames, skips, spans=needs_of(collate).opaque
+        )
+        return transforming, Collating(self.rule, axis, collate, skips)
 
     def example(self, stored: Any, size: Shape, given: Callable[[], Any]) -> Example:
         """A sample for `resolve` to look at. `given` makes of it what this stage is given."""
@@ -230,7 +240,7 @@ def multigrid_batched(
 ) -> Stage:
     """Like `multiscale_batched`, but its length is in steps, and it runs over the data's end without a break.
 
-    Use it with `ws.WebLoader`, which tells it the step, and `scaled_lr`, which applies `__lr_scale__`.
+    Use it with `scaled_lr`, which applies `__lr_scale__`. Only `ws.WebLoader` can resume it at a later step.
 
         multigrid_batched(Multigrid(Shape(224, 224, 16), 8, milestones=[0, 4000, 6500]), transform=fit_video())
     """

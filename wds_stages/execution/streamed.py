@@ -15,19 +15,27 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
+from torch.utils.data import get_worker_info
 
 from ..core.errors import NOT_THE_SAMPLE, Problem, explain
-from ..core.failures import Failures
-from ..core.naming import sample_name, shown
+from ..core.failures import Failures, Stop
+from ..core.naming import shown
 from ..core.process import worker_place
+from ..core.run import CURRENT, Run
 from ..core.seeds import generator
 from ..core.shape import Shape, describe
-from ..media.fields import key_and_url, sample_fields
+from ..media.fields import key_and_url
 from ..rules.grouping import Ready, StreamPlace
+from ..rules.uses import ONCE
 from ..sizing.measure import Measure
 from ..sizing.resolve import LOOKED_AT, LOOKED_AT_BYTES, Example, resolve
-from .finish import NO_BATCH, Frame, HandlerStop, Item
-from .run import Counts, Run
+from .collating import NO_BATCH
+from .epochs import Loop
+from .generators import globals_kept, seed_globals
+from .halves import HINT, Halves
+from .items import Frame, Item, Skips
+from .ranks import check_length
+from .stock import stream_loop
 
 if TYPE_CHECKING:
     from .stages import Stage
@@ -39,8 +47,9 @@ _MORE_SHARDS = "use more shards, fewer workers, resampled=True or ws.IndexedShar
 class Batches:
     """The iterator that a stage returns. `stats()` counts what it has done so far."""
 
-    def __init__(self, batches: Iterator[Any], counts: Counts) -> None:
-        self._batches, self._counts = batches, counts
+    def __init__(self, stage: Stage, samples: Iterable[Any]) -> None:
+        streamed = StreamedPass(stage, samples)
+        self._batches, self._counts = streamed.batches(samples), streamed.counts
 
     def __iter__(self) -> Batches:
         return self
@@ -54,50 +63,75 @@ class Batches:
 
 
 class StreamedPass:
-    """One worker's pass over its samples. `told` is False where no `ws.WebLoader` made the `run`."""
+    """One worker's round through its samples. A pass has several where the dataset starts again."""
 
-    def __init__(self, stage: Stage, run: Run, *, told: bool) -> None:
-        self._stage, self._rule, self._run, self._made = stage, stage.rule, run, False
-        self._cutting, (worker, workers) = stage.rule.cutting, worker_place()
-        rng = generator("stream", stage.seed, run.epoch, run.passes, worker)
-        place = StreamPlace(rng, stage.buffer_bytes, run.first_step + worker, workers, told)
-        self._stale_windows = not told and self._cutting is not None and self._cutting.choice == "window"
-        self._grouping = run.carried.pop(id(stage.rule), None) or stage.rule.grouping(place)
+    def __init__(self, stage: Stage, samples: Iterable[Any]) -> None:
+        found = stream_loop(stage, samples, needs_step=not stage.rule.same_length)
+        run, self._loop, self._key = found or (Run(), Loop(), ())
+        self._stage, self._rule, self._run, self._made, self._halves = stage, stage.rule, run, False, Halves()
+        # A direct call knows no epoch, so the global generators must stay free to differ from call to call.
+        self._seeds = found is not None and stage.opaque
+        (worker, workers), (rounds, carried) = worker_place(), run.kept.get(self._key, (0, None))
+        run.kept[self._key] = rounds + 1, None
+        self._rng = generator("stream", stage.seed, run.epoch, rounds, worker)
+        place = StreamPlace(
+            self._rng, stage.buffer_bytes, run.first_step + worker + self._loop.taken * workers, workers
+        )
+        self._grouping = carried or stage.rule.grouping(place)
+        self.counts, self._skips = run.counts, Skips(Failures(stage.handler), run.counts, HINT)
+        for cut in self._loop.cuts:
+            check_length(cut.left)
 
     def batches(self, samples: Iterable[Any]) -> Iterator[Any]:
-        stage, grouping, run, arrived = self._stage, self._grouping, self._run, self._run.arrived
-        items, first = _items(samples, run), list[Item]()
+        stage, run, arrived = self._stage, self._run, self._run.arrived
+        items, first = self._items(samples), list[Item]()
         axis = resolve(stage.sizing, lambda column: self._look(column, items, first)) if stage.sizing else None
-        self._finisher = finisher = replace(stage.finisher(axis, run.counts, stage.handler), missing_hint=HINT)
+        self._transforming, self._collating = stage.finishing(axis, self._skips)
         # Measuring keeps its own record of failures, so that its successes do not hide a transform that always fails.
-        measurer, measure = (
-            replace(finisher, failures=Failures(finisher.failures.handler)),
-            axis.column if axis else None,
-        )
-        add = self._add_pieces if self._cutting else grouping.add
-        with contextlib.suppress(HandlerStop):
-            for item in itertools.chain(_drained(first), items):
-                try:
-                    add(item, *_measured(item, measure))
-                except Problem as problem:
-                    measurer.fail(item, problem.text, problem.__cause__ or problem)
-                    continue
-                measurer.failures.succeeded()
-                for ready in grouping.due():
-                    yield from self._emit(ready)
-        if run.endless and grouping.keeps_step:
-            if run.arrived == arrived:
-                raise ValueError(
-                    "worker {} of {} has no samples, so its steps of the schedule would be missed; ".format(
-                        *worker_place()
-                    )
-                    + _MORE_SHARDS
-                )
-            run.carried[id(self._rule)], run.gathering = grouping, True  # the next pass fills this batch
+        measuring = replace(self._skips, failures=Failures(stage.handler))
+        with contextlib.suppress(Stop):
+            yield from self._read(itertools.chain(_drained(first), items), axis.column if axis else None, measuring)
+        if run.endless and run.arrived == arrived and self._grouping.keeps_step and CURRENT.get():
+            raise ValueError(
+                "worker {} of {} has no samples, so its steps of the schedule would be missed; ".format(*worker_place())
+                + _MORE_SHARDS
+            )
+        # A stock pipeline starts again only after a round that gave a batch.
+        goes_on = run.endless and run.arrived > arrived and (self._made or CURRENT.get() is not None)
+        if goes_on and (self._grouping.keeps_step or self._rule.remainder == "drop"):
+            run.kept[self._key], run.gathering = (run.kept[self._key][0], self._grouping), True
+            measuring.failures.finish()
         else:
-            yield from self._flush(measurer.failures)
-        finisher.failures.finish()
-        _log.info("a pass ended in worker %d: %s", worker_place()[0], finisher.counts.stats())
+            yield from self._flush(measuring.failures)
+        self._skips.failures.finish()
+        self._loop.took(0, ended=not run.endless)
+        _log.info("a pass ended in worker %d: %s", worker_place()[0], self.counts.stats())
+
+    def _read(self, items: Iterator[Item], measure: Measure | None, measuring: Skips) -> Iterator[Any]:
+        """Where the loop will be cut, it stops reading in time to empty the buckets. Rare ones would else be lost."""
+        grouping, loop, uses_of, halves = self._grouping, self._loop, self._rule.uses, self._halves
+        spare = 0.0  # so many rows can come before the cut is near, since each makes at most one more batch
+        for item in items:
+            due: list[Ready] = []
+            try:
+                if halves.known:
+                    halves.check(item)
+                size, weight = _measured(item, measure)
+                for at, (use, shape) in enumerate(uses := uses_of(size)):
+                    # A transform may change the dict that it is given.
+                    row = item if use is ONCE else Item(copy.copy(item.sample) if at else item.sample, *item[1:4], use)
+                    grouping.add(row, shape, weight if use.whole is None else weight // len(uses))
+                    due += grouping.due()
+                    spare -= 1
+                measuring.failures.succeeded()
+            except Problem as problem:
+                measuring.fail(item, problem.text, problem.__cause__ or problem)
+            for ready in due:
+                yield from self._emit(ready)
+            if spare <= 0 and (spare := loop.left - grouping.owed()) <= 0:
+                last = list(grouping.flush())
+                for at in self._rng.permutation(len(last)).tolist():
+                    yield from self._emit(last[at])
 
     def _look(self, column: Measure, items: Iterator[Item], first: list[Item]) -> list[Example]:
         """Moves the first items to `first`."""
@@ -111,42 +145,30 @@ class StreamedPass:
                     break
         return examples
 
-    def _add_pieces(self, item: Item, size: Shape, weight: int) -> None:
-        assert self._cutting is not None
-        height, width, whole = size
-        if self._stale_windows and whole > self._cutting.most:
-            self._stale_windows = False
-            warnings.warn(
-                'overlong="window" is not told the epoch here, so a stream in the same order gets the same windows '
-                "in every epoch; use ws.WebLoader or ws.IndexedShards, or shuffle the samples before the stage",
-                stacklevel=2,
-            )
-        lengths = self._cutting.lengths(whole)
-        for piece, length in enumerate(lengths):
-            sample, key, url, origin, *_ = item.again(piece) if piece else item
-            use = Item(sample, key, url, origin, (whole, piece))
-            self._grouping.add(use, size if length == whole else Shape(height, width, length), weight // len(lengths))
-
     def _emit(self, ready: Ready) -> Iterator[Any]:
-        finisher, count, self._made = self._finisher, len(ready.items), True
+        count, self._made = len(ready.items), True
         # A short batch that must leave early is filled under "drop" too: all batches stay full, and none is lost.
         total = count if self._rule.remainder == "partial" else max(count, ready.capacity)
         frame = Frame(ready.shape, total, ready.labels or {}, ready.rows, ready.shapes)
-        items = finisher.prepared(ready.items, frame)
-        if (batch := finisher.batch(items, count, frame)) is not NO_BATCH:
+        with globals_kept() if self._seeds else contextlib.nullcontext():
+            if self._seeds:  # ranks may have one seed for their workers, but they have other samples
+                first, info = ready.items[0], get_worker_info()
+                seed_globals(self._stage.seed, info.seed if info else "", *first.use.seed(first.origin))
+            items = self._halves.without(ready.items, self._skips) if self._halves.known else ready.items
+            batch = self._collating.batch(self._transforming(items, frame), count, frame)
+        if batch is not NO_BATCH:
             self._grouping.emitted()
+            self._loop.took()
             yield batch
 
     def _flush(self, measuring: Failures) -> Iterator[Any]:
-        dropped = []
-        with contextlib.suppress(HandlerStop):
-            for ready in self._grouping.flush():
-                if self._rule.remainder == "drop" and len(ready.items) < ready.capacity:
-                    dropped.append(ready)
-                else:
-                    yield from self._emit(ready)
+        grouping = self._grouping
+        kept, dropped = grouping.flush_full() if self._rule.remainder == "drop" else (grouping.flush(), [])
+        with contextlib.suppress(Stop):
+            for ready in kept:
+                yield from self._emit(ready)
         measuring.finish()
-        self._finisher.counts.dropped += (count := sum(len(ready.items) for ready in dropped))
+        self.counts.dropped += (count := sum(len(ready.items) for ready in dropped))
         if dropped and not self._made:
             raise ValueError(
                 f'remainder="drop" leaves nothing: {count} samples fill no batch; '
@@ -159,34 +181,33 @@ class StreamedPass:
                 stacklevel=2,
             )
 
+    def _items(self, samples: Iterable[Any]) -> Iterator[Item]:
+        run, clock, note = self._run, time.perf_counter, self._halves.note
+        began, counts, arrived = clock(), run.counts, run.arrived
+        try:
+            for sample in samples:
+                counts.reading += clock() - began
+                key, url = key_and_url(sample)
+                name = url and shown(str(url))
+                if url and type(key) is str:
+                    note(sample, key, url, name)
+                run.arrived += 1
+                yield Item(sample, key, name, (run.epoch, str(name), str(key), run.arrived - 1))
+                began = clock()
+        except ValueError as error:
+            # webdataset's own advice for this is to switch its check off, which leaves a rank or a worker idle.
+            if run.arrived > arrived or not _raised_in(error, "check_empty"):
+                raise
+            raise ValueError(
+                "worker {} of {} was given no samples. A stream needs a shard for each worker of each rank, and here "
+                "there are fewer shards than readers, or empty ones; ".format(*worker_place())
+                + _MORE_SHARDS
+            ) from error
+
 
 def _drained(items: list[Item]) -> Iterator[Item]:
     while items:
         yield items.pop(0)
-
-
-def _items(samples: Iterable[Any], run: Run) -> Iterator[Item]:
-    clock, counts, arrived = time.perf_counter, run.counts, run.arrived
-    began, apart = clock(), Apart()
-    try:
-        for sample in samples:
-            counts.reading += clock() - began
-            key, url = key_and_url(sample)
-            url = url and shown(str(url))
-            if url and type(key) is str:
-                apart.check(sample, key, url)
-            run.arrived += 1
-            yield Item(sample, key, url, (run.epoch, str(url), str(key), run.arrived - 1))
-            began = clock()
-    except ValueError as error:
-        # webdataset's own advice for this is to switch its check off, which leaves a rank or a worker idle.
-        if run.arrived > arrived or not _raised_in(error, "check_empty"):
-            raise
-        raise ValueError(
-            "worker {} of {} was given no samples. A stream needs a shard for each worker of each rank, and here "
-            "there are fewer shards than readers, or empty ones; ".format(*worker_place())
-            + _MORE_SHARDS
-        ) from error
 
 
 def _raised_in(error: Exception, function: str) -> bool:
@@ -206,32 +227,6 @@ def _measured(item: Item, measure: Measure | None) -> tuple[Shape, int]:
         raise
     except Exception as error:
         raise Problem(explain(error, "cannot be measured")) from error
-
-
-_FIX = "read the shard with ws.IndexedShards, which joins them, or pack it again with `tar --sort=name`"
-# For a sample that lacks a field. The rest of it may be yet to come, so a stream cannot be sure.
-HINT = f". If it has that field further off in the tar, its fields are not adjacent: {_FIX}"
-_REMEMBERED = 2048
-
-
-class Apart:
-    """Warns, once, when one of a stream's first keys comes back from the same shard with none of its fields."""
-
-    def __init__(self) -> None:
-        self._first: dict[str, tuple[Any, list[Any]]] = {}
-        self._warned = False
-
-    def check(self, sample: Any, key: str, url: Any) -> None:
-        if (earlier := self._first.get(key)) is None:
-            if len(self._first) < _REMEMBERED:
-                self._first[key] = url, sample_fields(sample)
-        elif not self._warned and earlier[0] == url and not any(name in sample for name in earlier[1]):
-            self._warned = True
-            warnings.warn(
-                f"sample {sample_name(key, url)} came in two parts, {earlier[1]} and {sample_fields(sample)}, as its "
-                f"fields are not adjacent; {_FIX}",
-                stacklevel=2,
-            )
 
 
 _OVERHEAD_BYTES = 100

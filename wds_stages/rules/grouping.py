@@ -21,9 +21,8 @@ class StreamPlace(NamedTuple):
 
     rng: np.random.Generator
     most_bytes: int
-    first_step: int
-    workers: int
-    told: bool  # by ws.WebLoader; otherwise `first_step` counts from 0 on every pass
+    first_step: int = 0
+    workers: int = 1
 
 
 class Ready(NamedTuple):
@@ -40,7 +39,7 @@ class Ready(NamedTuple):
 
 
 class Grouping(ABC):
-    """`add` each sample and take what is `due`; `flush` at the end. It never discards a sample."""
+    """`add` each sample and take what is `due`; `flush` to empty it, after which it can be used again."""
 
     # Its batches are numbered, so where the data starts again it goes on, with the samples that it holds.
     keeps_step = False
@@ -54,6 +53,19 @@ class Grouping(ABC):
 
     @abstractmethod
     def flush(self) -> Iterator[Ready]: ...
+
+    @abstractmethod
+    def owed(self) -> int:
+        """The batches to keep room for in a pass that is about to be cut, so that what waits is not lost.
+
+        That is as many as `flush` would give. Fewer will do where those that are then left out at random are a fair
+        part of the data.
+        """
+
+    def flush_full(self) -> tuple[list[Ready], list[Ready]]:
+        """`flush` under remainder="drop": the batches to emit, and those to drop."""
+        batches = list(self.flush())
+        return [b for b in batches if len(b.items) >= b.capacity], [b for b in batches if len(b.items) < b.capacity]
 
     def emitted(self) -> None:  # noqa: B027
         """The last Ready became a batch, as it does unless all its samples fail."""
@@ -131,6 +143,10 @@ class Queues(Buffer):
         while self._queues:
             yield self._take(next(iter(self._queues)))
 
+    def owed(self) -> int:
+        # Data with just one bucket has no share to lose, and keeps its batches full.
+        return 0 if len(self._served) == 1 and self._served >= self._queues.keys() else len(self._queues)
+
     def _overdue(self) -> Iterator[Ready]:
         most_flow = _WAIT_BUFFERS * self.most_bytes
         for bucket, queue in list(self._queues.items()):
@@ -186,6 +202,24 @@ class SortedPool(Buffer):
             batches.append(self._take(len(self._rising)))
         return (batches[at] for at in self.rng.permutation(len(batches)))
 
+    def owed(self) -> int:
+        return _from_the_top(self._rising)[0]
+
+    def flush_full(self) -> tuple[list[Ready], list[Ready]]:
+        """The shortest samples would always be left over, so it drops as few as it can at random."""
+        count, lacking = _from_the_top(self._rising)
+        if not lacking:
+            return list(self.flush()), []
+        rising, turns = self._rising, self.rng.permutation(len(self._rising)).tolist()
+
+        def without(dropped: int) -> list[Waiting]:
+            return [waiting for waiting, turn in zip(rising, turns) if turn >= dropped]
+
+        dropped = bisect.bisect_left(range(len(rising)), True, key=lambda n: _from_the_top(without(n))[0] < count)
+        self._rising, lost = without(dropped), [waiting for waiting, turn in zip(rising, turns) if turn < dropped]
+        self._batches -= sum(1 / waiting.capacity for waiting in lost)
+        return list(self.flush()), [self._release(lost, Shape())]
+
     def _best_stop(self, place: int) -> int:
         """The end of the batch around `place` with the least padding, an empty slot counting as padding."""
         start = max(0, place + 1 - self._rising[place].capacity)
@@ -207,6 +241,14 @@ class SortedPool(Buffer):
         return self._release(batch, Shape())
 
 
+def _from_the_top(rising: list[Waiting]) -> tuple[int, int]:
+    """The batches that these make, taken from the longest down, and the samples that the last of them lacks."""
+    count, stop = 0, len(rising)
+    while stop > 0:
+        count, stop = count + 1, stop - rising[stop - 1].capacity
+    return count, -stop
+
+
 class Sided(Grouping):
     """Cuts each batch of a grouping by length wherever its tallest, widest and longest together would cost too much."""
 
@@ -221,6 +263,13 @@ class Sided(Grouping):
 
     def flush(self) -> Iterator[Ready]:
         return (part for ready in self._inner.flush() for part in self._parts(ready))
+
+    def owed(self) -> int:
+        return self._inner.owed()
+
+    def flush_full(self) -> tuple[list[Ready], list[Ready]]:
+        kept, dropped = self._inner.flush_full()
+        return [part for ready in kept for part in self._parts(ready)], dropped
 
     def _parts(self, ready: Ready) -> Iterator[Ready]:
         items, sizes = zip(*ready.items)

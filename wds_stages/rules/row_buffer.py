@@ -67,6 +67,10 @@ class RowBuffer(Grouping):
         while self._rows:
             yield self._batch()
 
+    def owed(self) -> int:
+        """Only packing would tell the number. Rows leave in a random order, so the full batches' worth will do."""
+        return int(self._load / self._row_load / self._settings.rows)
+
     def _load_of(self, length: float) -> float:
         return max(length / self._capacity * self._row_load, self._sample_load)
 

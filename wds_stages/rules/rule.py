@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Protocol
@@ -20,6 +20,7 @@ from ..plans.plan import NothingLeftError, Plan
 from ..plans.population import Population
 from .grouping import Grouping, StreamPlace
 from .overlong import Overlong
+from .uses import ONCE, Use
 from .waste import Waste, picture_waste
 
 REMAINDERS = ("partial", "pad", "drop")
@@ -113,6 +114,14 @@ class Rule(ABC):
             return 0
 
     # Streamed
+
+    def uses(self, size: Shape) -> Sequence[tuple[Use, Shape]]:
+        """The rows that a sample becomes, each with its size: what `items` is to a plan. It may raise a Problem."""
+        if (cutting := self.cutting) is None:
+            return ((ONCE, size),)
+        (height, width, whole), splits = size, cutting.choice == "split"
+        pieces = enumerate(cutting.lengths(whole))
+        return [(Use(None, piece if splits else None, whole), Shape(height, width, length)) for piece, length in pieces]
 
     @abstractmethod
     def grouping(self, place: StreamPlace) -> Grouping:

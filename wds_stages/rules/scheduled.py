@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -165,6 +164,9 @@ class _NextStep(Grouping):
             items, self._items, asked = self._items, [], self._asked
             yield Ready(items, asked.shape, asked.batch_size, labels=self._rule.labels(self._step, asked.lr_scale))
 
+    def owed(self) -> int:
+        return 0  # samples leave in the order in which they came
+
     def emitted(self) -> None:
         self._step += self._workers
 
@@ -188,14 +190,6 @@ class StepScheduleRule(EpochScheduleRule):
         if steps is None:
             raise ValueError("this schedule has no total_steps, so give it one, or pass steps= to ws.WebLoader")
         return steps
-
-    def grouping(self, place: StreamPlace) -> Grouping:
-        if not place.told:
-            warnings.warn(
-                "multigrid_batched starts at step 0 on every pass, since only ws.WebLoader can tell it the step",
-                stacklevel=4,
-            )
-        return super().grouping(place)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"kind": f"{type(self.schedule).__name__} without breaks"}

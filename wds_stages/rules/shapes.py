@@ -25,6 +25,7 @@ from .grouping import Grouping, Queues, Ready, StreamPlace
 from .overrides import overrides, shortcut
 from .pooled import PooledRule, Pools
 from .rule import Rule
+from .uses import Use
 
 
 @dataclass(frozen=True)
@@ -153,38 +154,21 @@ class EveryTierRule(ShapeRule):
             raise ValueError('with pick="all" a picture comes several times, so pass sizes=: the Sizes of your data')
         return Rule.mean_batch(self, sizes)
 
-    def grouping(self, place: StreamPlace) -> Grouping:
-        return _EveryTier(self, self.queues(place, lambda shape: shape))
-
-    def evaluation(self) -> Rule:
-        return ShapeRule(self.buckets, self.capacity, self.sync, self.remainder).evaluation()
-
-
-class _EveryTier(Grouping):
-    """Puts a copy of each picture in the queue of each of its shapes."""
-
-    def __init__(self, rule: EveryTierRule, queues: Grouping) -> None:
-        self._rule, self._queues = rule, queues
-        self._copies: Sequence[tuple[Any, Shape, int]] = ()
-
-    def add(self, item: Any, size: Shape, weight: int) -> None:
+    def uses(self, size: Shape) -> Sequence[tuple[Use, Shape]]:
         try:
-            shapes = self._rule.buckets.assign_each(size)
+            shapes = self.buckets.assign_each(size)
         except ValueError as error:
             raise Problem(no_bucket(error)) from error
         for shape in shapes:
-            if not self._rule.capacity.count(shape):
-                raise Problem(self._rule.capacity.over_budget(shape))
-        self._copies = [(item.again(piece), shape, weight) for piece, shape in enumerate(shapes)]
+            if not self.capacity.count(shape):
+                raise Problem(self.capacity.over_budget(shape))
+        return [(Use(piece=piece), shape) for piece, shape in enumerate(shapes)]
 
-    def due(self) -> Iterator[Ready]:
-        copies, self._copies = self._copies, ()
-        for copy in copies:
-            self._queues.add(*copy)
-            yield from self._queues.due()
+    def grouping(self, place: StreamPlace) -> Grouping:
+        return self.queues(place, lambda shape: shape)
 
-    def flush(self) -> Iterator[Ready]:
-        return self._queues.flush()
+    def evaluation(self) -> Rule:
+        return ShapeRule(self.buckets, self.capacity, self.sync, self.remainder).evaluation()
 
 
 # Any small dataset has a few rare shapes, and a few more steps than full batches would need.
@@ -217,6 +201,9 @@ class CountedShapes(Grouping):
 
     def due(self) -> Iterator[Ready]:
         return map(self._counted, self._inner.due())
+
+    def owed(self) -> int:
+        return self._inner.owed()
 
     def flush(self) -> Iterator[Ready]:
         yield from map(self._counted, self._inner.flush())

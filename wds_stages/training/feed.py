@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import functools
+import itertools
 import multiprocessing
 import os
 import threading
@@ -13,13 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 import webdataset as wds
-from torch.utils.data import DataLoader, IterableDataset, default_convert, get_worker_info
+from torch.utils.data import DataLoader, default_convert, get_worker_info
 
-from ..core.failures import STOPS
+from ..core.run import CURRENT, Counts, Run
 from ..core.seeds import generator
-from ..execution.planned.mailbox import Mailbox
+from ..execution.mailbox import Mailbox
 from ..execution.planned.worker_steps import NOTHING
-from ..execution.run import CURRENT, Counts, Run
+from ..execution.ranks import RankSplitter
+from ..execution.stock import Driven, parts_of
 from ..media.collate import SHARED_BYTES
 from ..plans.course import Stretch
 from ..plans.position import Position
@@ -38,48 +40,48 @@ class Parcel(NamedTuple):
     stopped: bool = False  # a handler has asked to stop
 
 
-class Feed(IterableDataset[Parcel]):
+class Feed(Driven):
     def __init__(self, dataset: Any, planned: bool, steps: int | None) -> None:
         self.dataset, self._planned, self._steps = dataset, planned, steps
         self._orders = Mailbox(_ORDER_BYTES, None)
         # These count their own passes, which a fresh worker forgets.
         self._counting = [(part, part.epoch) for part in parts_of(dataset) if isinstance(part, _COUNT_EPOCHS)]
 
-    def start_at(self, position: Position) -> None:
-        self._orders.write(position.plain())
+    def start_at(self, position: Position, cut_at: int) -> None:
+        self._orders.write([position.plain(), cut_at])
 
     def __iter__(self) -> Iterator[Parcel]:
         if get_worker_info() is not None:
             _end_with_parent(os.getpid())
-        position = Position.parse(self._orders.read())
-        run, stops = Run(position.epoch, position.global_step, endless=self._steps is not None), list[Exception]()
+        place, cut_at = self._orders.read()
+        position = Position.parse(place)
+        run = Run(position.epoch, position.global_step, cut_at, endless=self._steps is not None and not self._planned)
         # A context of its own keeps two loaders apart when both run in the main process.
         context, told = contextvars.copy_context(), None
-        context.run(STOPS.set, stops)
+        context.run(CURRENT.set, run)
         if self._planned:
-            turns = self.dataset.iterate(self.dataset.prepare(position, self._steps), self._steps, run.counts)
+            counts = Counts()  # without those of a second stage
+            turns = self.dataset.iterate(self.dataset.prepare(position, self._steps), self._steps, counts)
         else:
-            context.run(CURRENT.set, run)
-            turns = self._streamed(run, stops)
+            counts, turns = run.counts, self._streamed(run)
         began = time.perf_counter()
         while (turn := context.run(next, turns, None)) is not None:
             stretch, batch = turn
-            run.counts.working += time.perf_counter() - began
-            yield Parcel([] if batch is NOTHING else [batch], run.counts.take(), None if stretch is told else stretch)
+            counts.working += time.perf_counter() - began
+            yield Parcel([] if batch is NOTHING else [batch], counts.take(), None if stretch is told else stretch)
             told, began = stretch, time.perf_counter()
-        yield Parcel([], run.counts.take(), ended=True, stopped=bool(stops))
+        yield Parcel([], counts.take(), ended=True, stopped=run.stopped)
 
-    def _streamed(self, run: Run, stops: list[Exception]) -> Iterator[tuple[None, Any]]:
-        while True:
+    def _streamed(self, run: Run) -> Iterator[tuple[None, Any]]:
+        for rounds in itertools.count():
             run.gathering = any_batch = False
             for part, first in self._counting:
-                part.epoch = first + run.epoch + run.passes
+                part.epoch = first + run.epoch + rounds
             for batch in self.dataset:
                 any_batch = True
                 yield None, batch
-            if stops or not (run.endless and (any_batch or run.gathering)):
+            if run.stopped or not (run.endless and (any_batch or run.gathering)):
                 return
-            run.passes += 1
 
 
 @functools.cache
@@ -105,19 +107,13 @@ class FeedLoader(DataLoader[Parcel]):
         super().__init__(feed, batch_size=None, **options)
         self._own_seeds = self.generator is None
 
-    def start_at(self, position: Position) -> None:
-        self.dataset.start_at(position)
+    def start_at(self, position: Position, cut_at: int = 0) -> None:
+        self.dataset.start_at(position, cut_at)
         if self._own_seeds:
             seeds = self.generator = torch.Generator().set_state(torch.get_rng_state())
             drawn = int(torch.randint(2**62, (), generator=seeds))
-            seeds.manual_seed(int(generator(drawn, position.epoch, position.global_step).integers(2**62)))
-
-
-def parts_of(dataset: Any) -> Iterator[Any]:
-    """A pipeline and all that it is made of."""
-    yield dataset
-    for part in [*getattr(dataset, "pipeline", ()), *getattr(dataset, "datasets", ())]:
-        yield from parts_of(part)
+            ranks = [part.ranks.get()[0] for part in parts_of(self.dataset.dataset) if isinstance(part, RankSplitter)]
+            seeds.manual_seed(int(generator(drawn, position.epoch, position.global_step, *ranks).integers(2**62)))
 
 
 class Packer:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,9 +14,9 @@ from torch.utils.data import IterableDataset
 from ..core.checks import whole
 from ..execution.planned.dataset import PlannedDataset, flattened
 from ..execution.planned.pipes import for_stored_fields, keeps_count
-from ..execution.ranks import RankSplitter, detected_size
-from ..execution.stock import caller, warn_of_second_split
-from .feed import Feed, FeedLoader, Packer, parts_of
+from ..execution.ranks import check_length, detected_size
+from ..execution.stock import notice_lightning, parts_of, ranks_of, refuse_second_split, resamples
+from .feed import Feed, FeedLoader, Packer
 from .planned_progress import PlannedProgress
 from .progress import Progress
 from .short_epochs import ShortEpochs
@@ -39,8 +38,6 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
             for batch in loader: ...
     """
 
-    batch_sampler = None  # Lightning reads this on whatever has a sampler
-
     def __init__(
         self, dataset: Any, *, num_workers: int = 0, steps: int | None = None, **dataloader_kwargs: Any
     ) -> None:
@@ -55,11 +52,13 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         self.source, self.num_workers = flattened(dataset), whole("num_workers", num_workers, 0)
         self._options = dataloader_kwargs
         steps = None if steps is None else whole("steps", steps)
-        if getattr(self.source, "repetitions", 1) == sys.maxsize and self.source.nsamples >= 0:
-            steps = steps or whole("with_epoch's count", self.source.nsamples) * max(1, num_workers)
+        planned = isinstance(self.source, PlannedDataset)
+        rounds, most = getattr(self.source, "repetitions", 1), getattr(self.source, "nsamples", -1)
+        if rounds == sys.maxsize and most >= 0:
+            steps = steps or whole("with_epoch's count", most) * max(1, num_workers)
+        if (rounds == sys.maxsize and most >= 0) or (planned and rounds != 1):
             self.source = copy.copy(self.source)
             self.source.repetitions, self.source.nsamples = 1, -1
-        planned = isinstance(self.source, PlannedDataset)
         # A rule with epochs of its own is cut into short ones here; any other pipeline is told their length.
         cut = planned and steps is not None and self.source.shares.rule.epoch_steps(steps) is None
         self._told_steps = None if cut else steps
@@ -69,6 +68,8 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         else:
             self.progress = StreamedProgress(steps, functools.partial(_hang_warning, self.source))
         wds.DataPipeline.__init__(self, self._data_loader())
+        if planned and rounds != 1 and steps is None:  # so that each round is an epoch of the loader's
+            self.repetitions, self.nsamples = rounds, most * max(1, num_workers)
 
     def _data_loader(self) -> FeedLoader:
         feed = Feed(self.source, isinstance(self.source, PlannedDataset), self._told_steps)
@@ -92,6 +93,9 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         super().append(for_stored_fields(step) if isinstance(self.source, PlannedDataset) else step)
 
     def iterator1(self) -> Iterator[Any]:
+        refuse_second_split(self.source)
+        if self.progress.steps:
+            check_length(self.progress.steps)
         batches = self.progress.timed(self.pipeline[0])
         for step in self.pipeline[1:]:
             batches = self.invoke(step, batches)
@@ -99,6 +103,7 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """The epoch's steps on this rank, done and to come."""
+        notice_lightning()
         if self.repetitions != 1 or not all(map(keeps_count, self.pipeline[1:])):
             raise TypeError("the length is unknown, since a step after the loader can change the count")
         return self.progress.length()
@@ -129,10 +134,11 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         """Where Lightning looks for `set_epoch`."""
         return _ForLightning(self.progress)
 
+    batch_sampler = sampler  # Lightning reads this on whatever has a sampler
+
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's epoch. The epoch of a loaded state keeps its place."""
-        if isinstance(self.source, PlannedDataset):
-            warn_of_second_split(self.source.ranks)
+        refuse_second_split(self.source)
         self.progress.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -142,7 +148,6 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """The next pass goes on from `state`, on any number of workers and ranks. Other data is refused."""
         self.progress.load_state_dict(state)
-        self.progress.just_loaded = True
 
     def stats(self, *, seconds: bool = False) -> dict[str, Any]:
         """For this rank's current or last pass: batches, and samples emitted, repeated, dropped and skipped.
@@ -155,40 +160,17 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
 
 
 class _ForLightning:
+    # Its DeepSpeed strategy asks for this, to report samples a second. It takes 1 wherever it finds no number.
+    batch_size = 1
+
     def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-
-    def set_epoch(self, epoch: int) -> None:
-        progress = self._progress
-        if progress.just_loaded and epoch > progress.epoch and progress.step():
-            warnings.warn(
-                f"the checkpoint is from step {progress.step()} of epoch {progress.epoch}, but Lightning goes on with "
-                f"epoch {epoch}, so data is skipped if max_steps stopped that run; add the callback "
-                "wds_stages.lightning.ExactResume() to the Trainer",
-                stacklevel=2,
-            )
-        if progress.later_lengths() and _lightning_reads_len_once():
-            warnings.warn(
-                "this schedule's epochs differ in length, and Lightning would cut all to the first one's; add the "
-                "callback wds_stages.lightning.ExactResume() to the Trainer",
-                stacklevel=2,
-            )
-        progress.just_loaded = False
-        progress.set_epoch(epoch)
-
-
-def _lightning_reads_len_once() -> bool:
-    loop = caller("lightning.pytorch.loops", "_FitLoop") or caller("pytorch_lightning.loops", "_FitLoop")
-    if loop is None or loop.trainer.reload_dataloaders_every_n_epochs == 1:
-        return False
-    return not any(getattr(callback, "tells_lengths", False) for callback in loop.trainer.callbacks)
+        self.set_epoch = progress.set_epoch
 
 
 def _hang_warning(dataset: Any) -> str | None:
-    parts = list(parts_of(dataset))
-    if any(sys.maxsize in (getattr(part, "repetitions", 1), getattr(part, "nshards", 1)) for part in parts):
+    if resamples(dataset) or any(getattr(part, "repetitions", 1) == sys.maxsize for part in parts_of(dataset)):
         return None
-    ranks = max([part.ranks.get()[1] for part in parts if isinstance(part, RankSplitter)] or [detected_size()])
+    ranks = ranks_of(dataset) or detected_size()
     if ranks == 1:
         return None
     return (

@@ -2,28 +2,50 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
+from ..core.checks import whole
+from ..execution.epochs import Epochs, Pass
+from ..execution.stock import counted
 from ..media.collate import dict_collate
+
+T = TypeVar("T")
 
 
 class ResumableSampler:
-    """A sampler that can leave out the batches that a stopped run has taken. Its `len` still counts them."""
+    """A sampler that moves to the next epoch after each full pass.
 
-    epoch: int
+    It can leave out the batches that a stopped run has taken, which its `len` still counts.
+    """
+
     _resumed = (0, 0)
+
+    @functools.cached_property
+    def _epochs(self) -> Epochs:
+        return Epochs()
+
+    @property
+    def epoch(self) -> int:
+        return self._epochs.get()
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epochs.set(whole("epoch", epoch, 0))
 
     def resume(self, epoch: int, step: int) -> None:
         self.epoch, self._resumed = epoch, (epoch, step)
 
-    @property
-    def first_step(self) -> int:
-        return self._resumed[1] if self.epoch == self._resumed[0] else 0
+    def _pass(self, items: Iterator[T], batches: int, per_batch: int = 1) -> Iterator[T]:
+        """What is left of an epoch's items."""
+        first = self._resumed[1] if self.epoch == self._resumed[0] else 0
+        begun = Pass(self._epochs, lambda taken, ended: ended or first + taken >= batches)
+        return counted(itertools.islice(items, first * per_batch, None), begun, per_batch)
 
 
 class SplitByRank:
@@ -36,11 +58,19 @@ class SplitByRank:
     drop_last = False
 
     def __new__(cls, *args: Any, batch_size: Any = None, **options: Any) -> Any:
-        return batch_size if isinstance(batch_size, _SameBatches) else super().__new__(cls)
+        return _SameBatches(batch_size.sampler) if isinstance(batch_size, _Carrier) else super().__new__(cls)
 
     @property
     def batch_size(self) -> Any:
-        return _SameBatches(self)
+        carrier = _Carrier(1)
+        carrier.sampler = self
+        return carrier
+
+
+class _Carrier(int):
+    """A number, since Lightning's DeepSpeed strategy reads it too."""
+
+    sampler: Any
 
 
 class _SameBatches:
@@ -60,7 +90,7 @@ class _TrainingSampler(ResumableSampler, DistributedSampler[int]):
         self._batch_size = batch_size
 
     def __iter__(self) -> Iterator[int]:
-        return itertools.islice(super().__iter__(), self.first_step * self._batch_size, None)
+        yield from self._pass(super().__iter__(), -(-len(self) // self._batch_size), self._batch_size)
 
 
 class _UnpaddedSampler(DistributedSampler[int]):

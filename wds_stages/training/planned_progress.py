@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..compat import planner_1
+from ..core.run import Counts
 from ..execution.planned.dataset import PlannedDataset
-from ..execution.run import Counts
 from ..plans.course import Stretch
 from ..plans.position import Position
 from .feed import Parcel
@@ -36,7 +36,7 @@ class PlannedProgress(Progress):
 
     def __init__(self, dataset: PlannedDataset, steps: int | None) -> None:
         super().__init__(steps)
-        self.start, self._dataset, self._agreed = Position(dataset.epoch), dataset, False
+        self.start, self._dataset, self._agreed = Position(dataset.epochs.chosen()), dataset, False
         self._held: tuple[Any, Stretch] | None = None
         self._loops: list[_Loop] = []  # that are under way
         self._shown: _Loop | None = None  # whose place is the loader's

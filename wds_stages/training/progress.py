@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..core.checks import whole
-from ..execution.planned.agreement import differences
-from ..execution.run import Counts
+from ..core.run import Counts
+from ..execution.planned.agreement import known_differences
 
 
 class Progress(ABC):
@@ -17,7 +17,6 @@ class Progress(ABC):
 
     # Lightning reads the length before it loads a state, and so cannot follow an epoch whose length changes.
     resizable = True
-    just_loaded = False  # a state has been loaded, and Lightning has not yet chosen an epoch
 
     def __init__(self, steps: int | None) -> None:
         self.steps, self.counts = steps, Counts()
@@ -92,9 +91,7 @@ class Progress(ABC):
 
 
 def require_same(ours: Mapping[str, Any], theirs: Mapping[str, Any], problem: str, fix: str) -> None:
-    """Compares what both sides know: an older state has fewer facts, and None stands for an unknown one."""
-    known = [name for name in ours if ours[name] is not None and theirs.get(name) is not None]
-    if found := differences({name: ours[name] for name in known}, {n: theirs[n] for n in known}, "in the state"):
+    if found := known_differences(ours, theirs):
         raise ValueError(f"the loader state is from {problem}: {found}. {fix}, or start an epoch afresh with set_epoch")
 
 

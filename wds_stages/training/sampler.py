@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 
 from torch.utils.data import Sampler
 
-from ..core.checks import whole
 from ..core.shape import Shape, Sizes
 from ..execution.planned.agreement import check_agreement
 from ..execution.ranks import Ranks
-from ..execution.stock import warn_of_second_split
+from ..execution.stock import Followed, notice_lightning, refuse_second_split
 from ..plans.share import Share
 from ..rules.packs import PackRule
 from ..rules.plan_epoch import plan_population, population_of
@@ -18,7 +17,7 @@ from ..rules.rule import HasRule, Rule, rule_of
 from .map_style import ResumableSampler, SplitByRank
 
 
-class PlannedBatchSampler(ResumableSampler, SplitByRank, Sampler[list[tuple[int, Shape, bool]]]):
+class PlannedBatchSampler(ResumableSampler, SplitByRank, Followed, Sampler[list[tuple[int, Shape, bool]]]):
     """A `batch_sampler` that follows `plan_epoch`. The dataset is indexed with (index, shape, real).
 
     >>> import wds_stages as ws
@@ -40,12 +39,15 @@ class PlannedBatchSampler(ResumableSampler, SplitByRank, Sampler[list[tuple[int,
         _require_whole_samples(rule_of(stage))
         self._settings, self._stage = rule_of(stage).settings(), stage
         self._population, self._ranks = population_of(sizes, None, seed, shuffle), Ranks(rank, world_size)
-        self.epoch, self._agreed = 0, False
+        self._agreed = False
         self._held: tuple[tuple[int, ...], Share, int] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the shuffle. Call it before each epoch, as with a DistributedSampler."""
-        self.epoch = whole("epoch", epoch, 0)
+        """Chooses the next pass's shuffle. Without it, each full pass moves to the next epoch."""
+        self.epoch = epoch
+
+    def split_among(self) -> int:
+        return self._ranks.get()[1]
 
     @property
     def sampler(self) -> PlannedBatchSampler:
@@ -53,16 +55,17 @@ class PlannedBatchSampler(ResumableSampler, SplitByRank, Sampler[list[tuple[int,
         return self
 
     def __len__(self) -> int:
+        notice_lightning()
         return len(self._share()[0])
 
     def __iter__(self) -> Iterator[list[tuple[int, Shape, bool]]]:
-        warn_of_second_split(self._ranks)
+        refuse_second_split(self)
         share, checksum = self._share()
         if not self._agreed:
             facts = {"samples": len(self._population), "seed": self._population.seed, "plan": checksum}
             check_agreement(self._settings | facts, self._ranks.get()[1])
             self._agreed = True
-        for row in range(self.first_step, len(share)):
+        for row in self._pass(iter(range(len(share))), len(share)):
             indices, real, shape = share.batch(row)
             yield [(index, shape, mark) for index, mark in zip(indices.tolist(), real.tolist())]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..core.checks import whole
+from ..core.run import Counts
 from ..execution.planned.dataset import PlannedDataset
-from ..execution.run import Counts
 from .planned_progress import PlannedProgress
 from .progress import Progress
 
@@ -25,7 +25,7 @@ class ShortEpochs(Progress):
         self._start = self._passes.start
         self._running: Iterator[Any] | None = None  # the workers go on from one epoch to the next
         self._moves = 0
-        self._pending = dataset.epoch or None  # an epoch to seek, once the ranks are known
+        self._pending = dataset.epochs.chosen() or None  # an epoch to seek, once the ranks are known
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_running": None}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..execution.run import Counts
+from ..core.run import Counts
 from ..plans.position import Leg, Position
 from .feed import Parcel
 from .progress import Progress, one_loop_only, require_same
@@ -23,6 +23,7 @@ class StreamedProgress(Progress):
         super().__init__(steps)
         self.start, self.taken, self.warning = Position(), 0, warning
         self._served: object = None  # the loop that the workers were last started for
+        self._stops = (0, 0)  # the batches after which the last two passes were left early; 0 for a whole pass
         self._first_steps: dict[int, int] = {}
         self._stream: tuple[Iterator[Parcel], int] | None = None  # and the global step that it gives next
 
@@ -61,13 +62,13 @@ class StreamedProgress(Progress):
         if self.steps is None and (message := self.warning()):
             warnings.warn(message, stacklevel=2)
         start, self.taken, self.counts = self.start, 0, Counts()
-        first, taken = start.global_step, 0
+        first, taken, stops = start.global_step, 0, self._stops
         self._first_steps[start.epoch] = start.first_step or 0
         if self._stream is not None and self._stream[1] == first:
             parcels, self._stream = self._stream[0], None
         else:
             self._stream = None
-            loader.start_at(start)
+            loader.start_at(start, stops[1] if stops[0] == stops[1] else 0)
             parcels = iter(loader)
         self._served = loop = object()
         for parcel in parcels:
@@ -77,7 +78,8 @@ class StreamedProgress(Progress):
                     raise ValueError("the handler asked to stop, but steps= promises every rank a full epoch")
                 break
             for batch in parcel.batches:
-                taken += 1
+                if (taken := taken + 1) > 1:
+                    self._stops = stops[1], taken
                 if self.start is start:
                     self.taken = taken
                 if start.steps + taken == self.steps:
@@ -96,6 +98,7 @@ class StreamedProgress(Progress):
         self._end(start, first + taken)
 
     def _end(self, start: Position, step: int) -> None:
+        self._stops = 0, 0
         if self.start is start:
             self._move_to(Position(start.epoch + 1, step))
 

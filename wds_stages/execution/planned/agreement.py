@@ -8,13 +8,10 @@ other has never had. All goes through the process group's store rather than a co
 from __future__ import annotations
 
 import contextlib
-import inspect
-import itertools
 import json
 import os
 import threading
 import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -22,11 +19,10 @@ import torch.distributed as dist
 
 from ...storage.files import digest
 from ..ranks import has_group, in_main_process
+from ..stock import calling_place
 
 # How long a rank waits for the others. One that comes later makes its own comparison then.
 _PATIENCE_SECONDS = 3.0
-# The calls that tell one place from another. The outermost ones differ by how each rank was started.
-_CALLS = 6
 # A rank that is waited for shows this often that it lives, and is taken for dead after so long a silence.
 _PULSE_SECONDS, _SILENCE_SECONDS = 1.0, 600.0
 
@@ -34,6 +30,12 @@ _PULSE_SECONDS, _SILENCE_SECONDS = 1.0, 600.0
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], where: str) -> str:
     names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
     return "; ".join(f"{name} is {ours.get(name)!r} here and {theirs.get(name)!r} {where}" for name in names)
+
+
+def known_differences(ours: Mapping[str, Any], stored: Mapping[str, Any]) -> str:
+    """Compares what both sides know: an older state has fewer facts, and None stands for an unknown one."""
+    known = [name for name in ours if ours[name] is not None and stored.get(name) is not None]
+    return differences({name: ours[name] for name in known}, {name: stored[name] for name in known}, "in the state")
 
 
 def check_agreement(facts: Mapping[str, Any], world_size: int) -> None:
@@ -123,7 +125,7 @@ class _Check:
         self._run = _within("checks")
         # What led to an error is not held against later checks.
         self._store = _within(f"checks/{self._run.add(f'errors/{self._rank}', 0)}")
-        self._place = _calling_place()
+        self._place = calling_place()
         self._read = 0
         self.odd: tuple[int, dict[str, Any]] | None = None
         if self._store.add(f"had/{self._ours}/{self._rank}", 1) == 1:
@@ -156,17 +158,6 @@ class _Check:
 
 def _name(facts: Mapping[str, Any]) -> str:
     return digest(json.dumps(facts, sort_keys=True))
-
-
-def _calling_place() -> str:
-    """Generators are left out, since one rank may wrap its loader in a progress bar."""
-    calls = (
-        (frame.f_code.co_name, line)
-        for frame, line in traceback.walk_stack(inspect.currentframe())
-        if not frame.f_code.co_flags & inspect.CO_GENERATOR
-        and frame.f_globals.get("__name__", "").partition(".")[0] not in ("wds_stages", "webdataset", "torch")
-    )
-    return digest(list(itertools.islice(calls, _CALLS)))
 
 
 def _wait(done: Callable[[], bool]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,23 @@ from ...core.seeds import generator
 from ...core.shape import Array, Shape
 from ...plans.order import ranges
 from ...rules.grouping import StreamPlace
-from ...rules.rule import Rule
-from ..finish import NO_BATCH, Finisher, Frame, Item
+from ...rules.uses import ONCE, Origin, Use
+from ...sizing.axis import Axis
+from ..collating import NO_BATCH
+from ..items import Frame, Item, Skips
+from ..stages import Stage
 from .samples import piped
 from .share_reader import ShareReader
 
 _STAND_INS = 256
-# The marks that tell one use of a sample from another, each of which has a generator of its own.
-_USES = ("copy", "piece")
 
 
 class PlannedBatches:
     """Reads, runs the steps before the stage, and finishes each batch. A batch is never left out."""
 
-    def __init__(self, source: Source, before: Sequence[Pipe], rule: Rule, finisher: Finisher) -> None:
-        self._source, self._before, self._rule, self._finisher = source, before, rule, finisher
+    def __init__(self, source: Source, before: Sequence[Pipe], stage: Stage, axis: Axis | None, skips: Skips) -> None:
+        self._source, self._before, self._rule, self._axis, self._skips = source, before, stage.rule, axis, skips
+        self._transforming, self._collating = stage.finishing(axis, skips)
         self._contents, self._twins = source.shards.contents, source.shards.twins
         self._own_pipes = any(leaf.pipes for leaf in source.leaves())
 
@@ -43,29 +45,25 @@ class PlannedBatches:
         count, start = int(np.count_nonzero(real)), int(share.bounds[row])
         front = slice(start, start + max(1, count))
         samples, shards, positions = reader.read(row, np.arange(front.start, front.stop))
-        self._finisher.counts.reading += time.perf_counter() - began
+        self._skips.counts.reading += time.perf_counter() - began
         numbers, labels = share.indices[front], self._rule.labels(step, share.lr_scales[row])
         self._source.complete(numbers, samples)
         rows = share.marks["row"][share.rows(row)].tolist() if "row" in share.marks else None
         frame = Frame(shape, len(real), labels, rows, notes=self._source.notes(numbers))
-        if count and not (self._own_pipes or self._before):
+        if count and not (self._own_pipes or self._before or self._transforming.transform):
             wholes = share.marks["whole"][front].tolist() if "whole" in share.marks else None
-            if (batch := self._finisher.as_stored(samples, wholes, frame)) is not NO_BATCH:
+            if (batch := self._collating.as_stored(samples, wholes, frame)) is not NO_BATCH:
                 return batch
         marks = {name: values[front].tolist() for name, values in share.marks.items()}
         origins = self._origins(share.shuffles[front].tolist(), shards, positions)
-        for name in _USES:
-            if name in marks:
-                origins = [(name, use, *origin) for origin, use in zip(origins, marks[name])]
         if rows is not None:
             columns = (marks.get(axis) or itertools.repeat(1, len(samples)) for axis in Shape._fields)
             frame = frame._replace(shapes=list(map(Shape, *columns)))
-        cuts = zip(marks["whole"], marks.get("piece") or itertools.repeat(0)) if "whole" in marks else None
-        items = self._items(numbers, samples, origins, cuts, frame, report=count > 0)
-        batch = self._finisher.batch(items, count, frame)
+        items = self._items(numbers, samples, origins, Use.of_marks(marks, len(samples)), frame, report=count > 0)
+        batch = self._collating.batch(items, count, frame)
         return self._stand_in(reader, row, frame) if batch is NO_BATCH else batch
 
-    def _origins(self, shuffles: list[int], shards: list[int], positions: list[int]) -> list[tuple[int | str, ...]]:
+    def _origins(self, shuffles: list[int], shards: list[int], positions: list[int]) -> list[Origin]:
         """They do not depend on where a shard lies or is listed, but a shard listed twice is two."""
         origins, twins = zip(shuffles, map(self._contents.__getitem__, shards), positions), self._twins
         if not twins:
@@ -76,27 +74,26 @@ class PlannedBatches:
         self,
         numbers: Array,
         samples: list[Any],
-        origins: Sequence[Any],
-        cuts: Iterable[tuple[float, int]] | None,
+        origins: Sequence[Origin],
+        uses: Sequence[Use],
         frame: Frame,
         *,
         report: bool,
     ) -> list[Item | None]:
         """The samples as they go to the collate, with None for each that failed."""
-        pieces: Iterable[tuple[float, int] | None] = itertools.repeat(None) if cuts is None else cuts
         items = [
             self._lost(sample, report)
             if isinstance(sample, Exception)
-            else Item(sample, sample["__key__"], sample["__url__"], origin, cut)
-            for sample, origin, cut in zip(samples, origins, pieces)
+            else Item(sample, sample["__key__"], sample["__url__"], origin, use)
+            for sample, origin, use in zip(samples, origins, uses)
         ]
         if self._own_pipes or self._before:
             items = [item and self._piped(number, item, report) for number, item in zip(numbers.tolist(), items)]
-        return self._finisher.prepared(items, frame, report=report)
+        return self._transforming(items, frame, report=report)
 
     def _lost(self, error: Exception, report: bool) -> Item | None:
         if report:
-            self._finisher.skip(error)
+            self._skips.skip(error)
         return None
 
     def _piped(self, number: int, item: Item, report: bool) -> Item | None:
@@ -107,10 +104,10 @@ class PlannedBatches:
         except Exception as error:
             if report:  # webdataset's DecodingError says nothing itself
                 cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-                self._finisher.fail(item, explain(cause, "failed in a step before the stage"), error)
+                self._skips.fail(item, explain(cause, "failed in a step before the stage"), error)
             return None
         if not kept:
-            self._finisher.counts.skipped += report
+            self._skips.counts.skipped += report
         return item.became(kept[0]) if kept else None
 
     def _stand_in(self, source: ShareReader, row: int, frame: Frame) -> Any:
@@ -138,30 +135,30 @@ class PlannedBatches:
             if isinstance(stored[0], ShardError):
                 continue
             try:
-                own, cuts = self._frame_for(stored[0], frame)
+                own, use = self._frame_for(stored[0], frame)
             except Problem:
                 continue
-            items = self._items(numbers, stored, self._origins([shuffle], [shard], [position]), cuts, own, report=False)
-            batch = self._finisher.batch(items, 0, own._replace(notes=self._source.notes(numbers)))
+            items = self._items(
+                numbers, stored, self._origins([shuffle], [shard], [position]), [use], own, report=False
+            )
+            batch = self._collating.batch(items, 0, own._replace(notes=self._source.notes(numbers)))
             if batch is not NO_BATCH:
                 return batch
-        self._finisher.failures.finish()
+        self._skips.failures.finish()
         raise ValueError(
             f"sample {reader.name(int(share.indices[share.bounds[row]]))} and all its batch failed, and so did "
             "every sample tried in their place; check the data and the transform"
         )
 
-    def _frame_for(self, sample: Any, frame: Frame) -> tuple[Frame, list[tuple[float, int]] | None]:
+    def _frame_for(self, sample: Any, frame: Frame) -> tuple[Frame, Use]:
         """For a batch of repeats of this sample, or of its first piece. A picture takes the failed batch's shape."""
-        if (axis := self._finisher.axis) is None or (axis.column.measures != "length" and frame.rows is None):
-            return frame._replace(notes=None), None
-        size, cuts = axis.column(sample), None
-        if cutting := self._rule.cutting:
-            size, cuts = size._replace(length=cutting.lengths(size.length)[0]), [(size.length, 0)]
-        grouping = self._rule.grouping(StreamPlace(generator("stand-in"), 1, 0, 1, True))
+        if (axis := self._axis) is None or (axis.column.measures != "length" and frame.rows is None):
+            return frame._replace(notes=None), ONCE
+        use, size = self._rule.uses(axis.column(sample))[0]
+        grouping = self._rule.grouping(StreamPlace(generator("stand-in"), 1))
         grouping.add(None, size, 0)
         alone = next(grouping.flush())  # the batch that it would make by itself
         if frame.rows is None:
-            return Frame(alone.shape, min(frame.total, alone.capacity), frame.labels), cuts
+            return Frame(alone.shape, min(frame.total, alone.capacity), frame.labels), use
         rows = range(max(frame.rows) + 1)
-        return Frame(alone.shape, len(rows), frame.labels, rows, alone.shapes), cuts
+        return Frame(alone.shape, len(rows), frame.labels, rows, alone.shapes), use

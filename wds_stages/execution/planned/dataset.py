@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
+import sys
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,8 +17,9 @@ from webdataset.compat import FluidInterface
 from ...catalog.source import Source
 from ...core.checks import function, whole
 from ...core.errors import Handler
-from ...core.failures import Failures
+from ...core.failures import Failures, Stop
 from ...core.process import worker_place
+from ...core.run import Counts
 from ...core.shape import Sizes
 from ...media.needs import Needs
 from ...plans.course import Stretch
@@ -25,30 +28,30 @@ from ...plans.position import Position
 from ...rules.plan_epoch import checked_shuffle
 from ...sizing.axis import Axis
 from ...sizing.resolve import Size, Sizing
-from ..finish import HandlerStop
-from ..ranks import Ranks
-from ..run import CURRENT, Counts
+from ..epochs import Epochs, Pass
+from ..generators import keeping_globals, seed_globals
+from ..items import Skips
+from ..ranks import Ranks, in_main_process
 from ..stages import Stage, batched, evaluation_steps
-from ..stock import warn_of_second_split
+from ..stock import Followed, refuse_second_split
 from .agreement import check_agreement
 from .batches import PlannedBatches
 from .blocks import Settings, SourceBlocks
 from .choosing import Choosing
-from .epochs import Epochs
 from .look import planned_axis
-from .pipes import for_stored_fields, keeps_count, require_kept_count, step_name
+from .pipes import for_stored_fields, keeps_count, may_draw, require_kept_count, step_name
 from .resumable import Resumable
-from .samples import PlannedSamples, SourceStop
+from .samples import PlannedSamples
 from .shares import Prepared, Shares
 from .worker_steps import NOTHING, Maker, turns
 
 Dataset = TypeVar("Dataset", bound="PlannedDataset")
 
 
-class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignore[misc]
+class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # type: ignore[misc]
     """What `IndexedShards` and `mix` have in common. The seed, handler, rank and epoch are decided here."""
 
-    _checked: bool
+    checked: bool  # the ranks have been found to agree on it
 
     def __init__(
         self, source: Source, *, seed: int, shuffle: Shuffle, ranks: Ranks, handler: Handler, block_size: int | None
@@ -57,7 +60,7 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         self.seed, self.shuffled, self.ranks = whole("seed", seed, 0), checked_shuffle(shuffle), ranks
         self.handler, self.block_size = handler, None if block_size is None else whole("block_size", block_size)
         super().__init__(source)
-        self._epochs = Epochs()
+        self.epochs = Epochs(shared=True)
         self._replan()
 
     @property
@@ -74,16 +77,34 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         return self._sizes(size, whole=False)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the shuffle, for a loader other than `ws.WebLoader`, which has a `set_epoch` of its own.
+        """Chooses the next pass's epoch, for a loader other than `ws.WebLoader`, which has a `set_epoch` of its own.
 
-        It applies to this dataset and to those made from it.
+        It applies to this dataset and to those made from it. Without it, each full pass moves to the next epoch.
         """
-        warn_of_second_split(self.ranks)  # accelerate calls this in the main process, as each pass begins
-        self._epochs.set(whole("epoch", epoch, 0))
+        refuse_second_split(self)  # accelerate calls this on every rank, as each pass begins
+        self.epochs.set(whole("epoch", epoch, 0))
 
     @property
     def epoch(self) -> int:
-        return self._epochs.get()
+        return self.epochs.get()
+
+    def begin_pass(self, rounds: int = 1) -> tuple[str, Pass]:
+        @functools.cache
+        def lengths() -> tuple[int, int]:
+            stretch = self.prepare(Position(epoch)).stretch
+            return max(1, stretch.length), self.length_of(stretch)
+
+        def covered(taken: int, ended: bool) -> int:
+            if ended:
+                return rounds if rounds < sys.maxsize else max(1, -(-taken // lengths()[0]))
+            return min(rounds, max(taken // lengths()[0], taken >= lengths()[1]))
+
+        epoch = self.epoch
+        # With no stage, one batch of a loader's may be several of our items, and so a look at it must not count.
+        return self.epochs.name, Pass(self.epochs, covered, learns=self.batching is not None)
+
+    def split_among(self) -> int:
+        return self.ranks.get()[1]
 
     def evaluation(self: Dataset) -> Dataset:
         """A copy that is not shuffled, drops nothing, and takes each sample of a mix once."""
@@ -98,7 +119,7 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
 
     def __copy__(self: Dataset) -> Dataset:
         result = object.__new__(type(self))
-        result.__dict__.update(vars(self), _epochs=Epochs(self._epochs))
+        result.__dict__.update(vars(self), epochs=Epochs(self.epochs))
         return result
 
     def append(self, step: Any) -> None:
@@ -152,33 +173,39 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
 
     def check_ranks(self, stretch: Stretch) -> None:
         if (world_size := stretch.position.legs[-1].world_size) > 1:
-            check_agreement(self._facts(stretch), world_size)
+            check_agreement(self.facts(stretch), world_size)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.count_changer:
-            batches: Iterator[Any] = super().__iter__()
-            return batches
-        return Resumable(
-            self._epoch_now,
-            lambda epoch, taken: self.iterate(self._begun(epoch), None, self._counts(), taken),
-            lambda epoch: self._facts(self.prepare(Position(epoch)).stretch) | self.epoch_facts(),
-        )
+        items: Iterator[Any] = super().__iter__() if self.count_changer else self.iterator1()
+        return items
 
     def iterator1(self) -> Iterator[Any]:
-        made = self.iterate(self._begun(self._epoch_now()), None, self._counts())
-        return (item for _, item in made if item is not NOTHING)
+        return Resumable(self)
 
     def iterate(
         self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int = 0
     ) -> Generator[tuple[Stretch, Any], None, None]:
         """This worker's turns of the rest of an epoch, each with its stretch and its item or NOTHING.
 
-        Where a step can change the count, they are just the items.
+        Where a step can change the count, they are just the items. The user's steps find the global generators
+        seeded for each turn.
         """
-        made, exact = self._turns(prepared, epoch_steps, counts, taken), not self.count_changer
-        if self.pipeline[-1] is (self.batching or self.source):
-            yield from made if exact else (turn for turn in made if turn[1] is not NOTHING)
-            return
+        pipes = [*self.pipeline[1:], *(pipe for leaf in self.source.leaves() for pipe in leaf.pipes)]
+        seed = None
+        if any(step.opaque if isinstance(step, Stage) else may_draw(step) for step in pipes):
+            stage_seed = self.batching.seed if self.batching else 0
+            seed = functools.partial(seed_globals, self.seed, stage_seed, self.ranks.get()[0])
+        with contextlib.closing(self._turns(prepared, epoch_steps, counts, taken, seed)) as made:
+            items = self._after(made, prepared.stretch, seed)
+            yield from keeping_globals(items, 0 if self.batching else 0.002) if seed and in_main_process() else items
+
+    def _after(
+        self, made: Iterator[tuple[Stretch, Any]], first: Stretch, seed: Callable[..., None] | None
+    ) -> Iterator[tuple[Stretch, Any]]:
+        """Runs the steps after the stage; with no stage, all of them."""
+        steps, exact = self.pipeline[self.pipeline.index(self.batching or self.source) + 1 :], not self.count_changer
+        if not steps:
+            return made if exact else (turn for turn in made if turn[1] is not NOTHING)
         begun: deque[Stretch] = deque()
 
         def items() -> Iterator[Any]:
@@ -188,11 +215,18 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
                 if item is not NOTHING:
                     yield item
 
-        for item in self._after(items()):
-            while len(begun) > 1:
-                yield begun.popleft(), NOTHING
-            yield begun.pop() if exact else prepared.stretch, item
-        yield from ((stretch, NOTHING) for stretch in begun)
+        def results() -> Iterator[tuple[Stretch, Any]]:
+            for number, item in enumerate(
+                functools.reduce(lambda so_far, step: self.invoke(step, so_far), steps, items())
+            ):
+                while len(begun) > 1:
+                    yield begun.popleft(), NOTHING
+                yield begun.pop() if exact else first, item
+                if seed and not exact:  # a step with a buffer may give the next item without taking a turn
+                    seed(first.position.epoch, worker_place()[0], number)
+            yield from ((stretch, NOTHING) for stretch in begun)
+
+        return results()
 
     def _sizes(self, size: Size, *, whole: bool) -> Sizes:
         settings = replace(self.shares.settings, answers={})
@@ -203,22 +237,7 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         population = next(filter(len, found), None) or SourceBlocks(settings, Recipe()).population(0, 0)
         return replace(population, sizes=population.true_sizes).member_sizes()
 
-    def _epoch_now(self) -> int:
-        run = CURRENT.get()  # set when this feeds a streamed pipeline under ws.WebLoader
-        return self.epoch if run is None else run.epoch + run.passes
-
-    def _counts(self) -> Counts:
-        run = CURRENT.get()
-        return run.counts if run and self.batching else Counts()
-
-    def _begun(self, epoch: int) -> Prepared:
-        prepared = self.prepare(Position(epoch))
-        if not self._checked:
-            self.check_ranks(prepared.stretch)
-            self._checked = True
-        return prepared
-
-    def _facts(self, stretch: Stretch) -> dict[str, Any]:
+    def facts(self, stretch: Stretch) -> dict[str, Any]:
         """What all ranks have in common. One with older indexes does not know the shards' bytes."""
         position, leg = stretch.position, stretch.position.legs[-1]
         data = self.shares.blocks(position.recipe).identity() | {"shard bytes": None}
@@ -226,37 +245,30 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         return data | self.source.epoch_facts() | leg.settings | place | {"plan": leg.plan or 0}
 
     def _turns(
-        self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int = 0
-    ) -> Iterator[tuple[Stretch, Any]]:
+        self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int, seed: Callable[..., None] | None
+    ) -> Generator[tuple[Stretch, Any], None, None]:
         settings = self.shares.blocks(prepared.stretch.position.recipe).settings
         stage, (rank, world_size) = self.batching, self.ranks.get()
-        failures = Failures(settings.handler)
-        make: Maker = PlannedSamples(self.source, failures, counts)
+        skips = Skips(Failures(settings.handler), counts)
+        make: Maker = PlannedSamples(self.source, skips)
         if stage is not None:
-            before = self.pipeline[1 : self.pipeline.index(stage)]
             make = PlannedBatches(
-                self.source, before, stage.rule, stage.finisher(settings.axis, counts, settings.handler)
+                self.source, self.pipeline[1 : self.pipeline.index(stage)], stage, settings.axis, skips
             )
         prepare = functools.partial(self.prepare, epoch_steps=epoch_steps)
         planned = counts if rank == worker_place()[0] == 0 else Counts()
         try:
-            yield from turns(prepared, prepare, self.source.shards, make, planned, taken)
+            yield from turns(prepared, prepare, self.source.shards, make, planned, taken, seed)
         except GeneratorExit:  # also while Python exits, when the names below are gone
             raise
-        except SourceStop:
-            return
-        except HandlerStop as stop:
+        except Stop as stop:
             if world_size > 1:
                 raise ValueError(
                     f"the handler asked to stop, which would leave the other ranks waiting: {stop.__cause__}"
                 ) from stop.__cause__
-        failures.finish()
-
-    def _after(self, items: Iterator[Any]) -> Iterator[Any]:
-        """Runs the steps after the stage; with no stage, all of them."""
-        for step in self.pipeline[self.pipeline.index(self.batching) + 1 if self.batching else 1 :]:
-            items = self.invoke(step, items)
-        return iter(items)
+            if stage is None:
+                return
+        skips.failures.finish()
 
     def _over(self: Dataset, source: Source) -> Dataset:
         """This dataset with another source."""
@@ -271,7 +283,7 @@ class PlannedDataset(Choosing, wds.DataPipeline, FluidInterface):  # type: ignor
         handler, size = self.handler if stage.own_handler is None else stage.own_handler, self.block_size or BLOCK_SIZE
         settings = Settings(self.source, stage.rule, None, handler, self.seed, self.shuffled, size)
         self.shares = Shares(settings, functools.partial(planned_axis, self.source, stage, before))
-        self._checked = False
+        self.checked = False
 
 
 def flattened(dataset: Any) -> Any:

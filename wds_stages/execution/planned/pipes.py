@@ -101,6 +101,11 @@ def maps_values(step: Any) -> bool:
     return getattr(step, "f", None) is filters.map_dict.f
 
 
+def may_draw(step: Any) -> bool:
+    """Whether a step may run code of the user's, which may draw from the global generators."""
+    return maps_values(step) or not keeps_count(step) or step.f is filters.map_tuple.f
+
+
 def require_kept_count(steps: Iterable[Any], place: str) -> None:
     for step in steps:
         if not keeps_count(step):

@@ -10,16 +10,11 @@ from typing import Any
 import numpy as np
 
 from ...catalog.source import Pipe, Source
-from ...core.failures import Failures
-from ..run import Counts
+from ..items import Skips
 from .share_reader import ShareReader
 from .worker_steps import NOTHING
 
 _SAMPLES_AT_ONCE, _BYTES_AT_ONCE = 256, 16 << 20
-
-
-class SourceStop(Exception):
-    """The handler answered False."""
 
 
 def piped(sample: Any, pipes: Sequence[Pipe]) -> list[Any]:
@@ -33,13 +28,12 @@ def piped(sample: Any, pipes: Sequence[Pipe]) -> list[Any]:
 @dataclass
 class PlannedSamples:
     source: Source
-    failures: Failures
-    counts: Counts
+    skips: Skips
 
     def __call__(self, reader: ShareReader, turns: range, first_step: int) -> Iterator[Any]:
         """One sample a step, and no repeats."""
         rows, start, many = np.arange(turns.start, turns.stop, turns.step), 0, 1
-        rows, counts = rows[reader.share.real[rows]], self.counts
+        rows, counts = rows[reader.share.real[rows]], self.skips.counts
         while start < len(rows):
             began, places = time.perf_counter(), rows[start : start + many]
             samples, numbers = reader.read(int(rows[start]), places, _SAMPLES_AT_ONCE)[0], reader.share.indices[places]
@@ -52,19 +46,17 @@ class PlannedSamples:
             for at, sample in enumerate(samples):
                 counts.batches += 1
                 if type(sample) is dict:
-                    self.failures.succeeded()
+                    self.skips.failures.succeeded()
                     counts.emitted += 1
                     yield (
                         self._noted(sample, int(numbers[at]), {k: v[at] for k, v in notes.items()}) if notes else sample
                     )
                 else:
-                    counts.skipped += 1
-                    if not self.failures.report(sample):
-                        raise SourceStop
+                    self.skips.skip(sample)
                     yield NOTHING
 
     def _noted(self, sample: dict[str, Any], number: int, notes: dict[str, Any]) -> Any:
         """A sample of a mix, after its part's own steps."""
-        self.counts.add_parts([notes["__source__"]])
+        self.skips.counts.add_parts([notes["__source__"]])
         kept = piped(sample, self.source.pipes(number))
         return NOTHING if not kept else kept[0] | notes if isinstance(kept[0], dict) else kept[0]

@@ -19,6 +19,7 @@ from ...sizing.axis import Axis
 from ...storage import arrayfile
 from ...storage.files import digest, locked
 from ...storage.scratch import Scratch
+from ..generators import globals_kept
 from .blocks import Settings, SourceBlocks
 
 # Shares kept for each rank: the current one, and the one that workers may still be finishing. In an epoch of
@@ -42,7 +43,8 @@ class Shares:
 
     @cached_property
     def settings(self) -> Settings:
-        return replace(self._unresolved, axis=self._resolve())
+        with globals_kept():  # it tries the user's steps on a few samples
+            return replace(self._unresolved, axis=self._resolve())
 
     @cached_property
     def recipe(self) -> Recipe:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
@@ -10,9 +11,9 @@ from typing import Any, TypeAlias
 from ...catalog.tar.reader import Reader
 from ...catalog.tar.shard_list import ShardList
 from ...core.process import worker_place
+from ...core.run import Counts
 from ...plans.course import Stretch
 from ...plans.position import Position
-from ..run import Counts
 from .share_reader import ShareReader
 from .shares import Prepared
 
@@ -32,10 +33,11 @@ def turns(
     make: Maker,
     counts: Counts,
     taken: int = 0,
+    seed: Callable[[int, int], None] | None = None,
 ) -> Iterator[tuple[Stretch, Any]]:
     """Of W workers, number w has every W-th step from w on, less the `taken` that it has made before.
 
-    What plans drop or skip is added to `counts`.
+    What plans drop or skip is added to `counts`. `seed` is told the epoch and the step before each turn is made.
     """
     worker, workers = worker_place()
     with contextlib.closing(Reader(shards)) as reader:
@@ -47,7 +49,8 @@ def turns(
             step += len(rows) * workers
             ahead = _Ahead(_bound(prepare, stretch.following), reader) if stretch.following else None
             try:
-                for at, item in enumerate(make(current.source(), rows, stretch.global_step) if rows else ()):
+                made = make(current.source(), rows, stretch.global_step) if rows else iter(())
+                for at, item in enumerate(_seeded(made, rows, stretch, seed) if seed else made):
                     yield stretch, item
                     if ahead:  # only now, so that planning does not delay the first batch
                         ahead.begin(warm=len(rows) - at <= _WARM_TURNS)
@@ -61,6 +64,12 @@ def turns(
                 return
             reader.close()  # the next block has other shards, and each open one maps its index
             current = ahead
+
+
+def _seeded(made: Iterator[Any], rows: range, stretch: Stretch, seed: Callable[[int, int], None]) -> Iterator[Any]:
+    for row in rows:
+        seed(stretch.position.epoch, stretch.done + row)
+        yield from itertools.islice(made, 1)
 
 
 def _bound(prepare: Callable[[Position], Prepared], position: Position) -> Callable[[], Prepared]:

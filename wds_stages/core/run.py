@@ -47,16 +47,18 @@ class Counts:
 
 @dataclass
 class Run:
-    """What `WebLoader` tells the stages in one worker."""
+    """One pass of a loader, as the steps of a pipeline in one worker see it."""
 
     epoch: int = 0
     first_step: int = 0
+    cut_at: int = 0  # the batches, of all workers, after which the loop is expected to leave; 0 if it is not
     endless: bool = False  # the dataset starts again whenever it ends
-    passes: int = 0
     arrived: int = 0  # samples that have reached a stage
-    gathering: bool = False  # a stage holds samples of the last pass for its next batch
+    gathering: bool = False  # a stage holds samples from before the dataset started again
+    stopped: bool = False  # a handler has asked to stop
     counts: Counts = field(default_factory=Counts)
-    carried: dict[int, Any] = field(default_factory=dict)  # what each stage keeps from one pass to the next
+    kept: dict[Any, Any] = field(default_factory=dict)  # what each step keeps when the dataset starts again
 
 
+# Set by `ws.WebLoader`, while it takes a batch from its dataset.
 CURRENT: ContextVar[Run | None] = ContextVar("wds_stages_run", default=None)
