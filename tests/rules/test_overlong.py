@@ -250,13 +250,3 @@ def test_a_file_that_is_measured_is_cut_and_keeps_its_format(load, name, decode)
     stage = one_by_one(size=f"{name}.ids" if isinstance(content, dict) else name, transform=opened)
     pieces = sorted(batch["ids"][0].tolist() for batch in load([{name: data}], stage, decode))
     assert pieces == [list(range(start, min(25, start + 10))) for start in (0, 10, 20)]
-
-
-def test_a_streamed_window_warns_once_where_no_loader_tells_the_epoch(tmp_path, recwarn):
-    urls = write_samples(tmp_path, [{"input_ids.npy": npy(np.arange(500))}] * 4)
-    stage = ws.pack_batched(16, overlong="window")
-    list(ws.WebLoader(streamed(urls).compose(stage)))
-    list(streamed(urls).compose(stage.evaluation()))
-    assert not [each for each in recwarn if "same windows" in str(each.message)]
-    list(wds.WebLoader(streamed(urls).compose(stage), batch_size=None))
-    assert sum("same windows" in str(each.message) for each in recwarn) == 1

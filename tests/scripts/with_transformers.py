@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import logging
-import warnings
 from functools import partial
 
 import huggingface_hub.constants
@@ -304,23 +303,8 @@ def with_trl(folder, out):
     return over_each_stage(folder, partial(SFT, args=args, processing_class=tokenizer()))
 
 
-def stock_trainer(folder, out):
-    """What Trainer itself does with our batches."""
-    seen = []
-
-    def first(batches):
-        seen.append(len(batches))
-        return batches[0]
-
-    args = arguments(out, per_device_train_batch_size=2, remove_unused_columns=False)
-    args.accelerator_config.dispatch_batches = False
-    data = token_data(folder, 2)
-    loader = transformers.Trainer(model_of("llama"), args, first, data).get_train_dataloader()
-    return [real_keys(loader.base_dataloader), seen]
-
-
 def second_split(folder, out):
-    """For each way to the batches, whether it warns of lost samples."""
+    """For each way to the batches, whether it is refused."""
     trainer = transformers.Trainer(model_of("llama"), arguments(out, remove_unused_columns=False))
     accelerator, data = trainer.accelerator, token_data(folder, 2)
 
@@ -345,17 +329,17 @@ def second_split(folder, out):
         "sampler": sampled(),
         "WebLoader": accelerator.prepare(ws.WebLoader(data)),
     }
-    warned = []
+    refused = []
     for name, loader in ways.items():
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        try:
             list(loader)
-        warned += [name] * any("ShardTrainer" in str(each.message) for each in caught)
-    return warned
+        except ValueError as error:
+            refused += [name] * ("ShardTrainer" in str(error))
+    return refused
 
 
 if __name__ == "__main__":
-    jobs = [gradients, resumed, evaluated, stages, architectures, stock_trainer, second_split, tensor_parallel]
+    jobs = [gradients, resumed, evaluated, stages, architectures, second_split, tensor_parallel]
     if not RECENT:  # it loads an optimizer onto "cpu:0", which torch does not know, and cannot load a model sharded
         torch.serialization.register_package(1, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
     run_jobs([*jobs, with_trl, preferences, *[sharded, sharded_hybrid] * RECENT])

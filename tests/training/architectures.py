@@ -50,6 +50,10 @@ def tags():
     return [{"input_ids": each["input_ids"], "labels": each["input_ids"] % 2} for each in chats()]
 
 
+def masked():
+    return [each | {"input_ids": np.where(each["input_ids"] % 2, 3, each["input_ids"])} for each in chats()]
+
+
 def translations():
     return [
         {"input_ids": one["input_ids"], "labels": other["input_ids"][1:]} for one, other in zip(chats(), chats()[::-1])
@@ -176,7 +180,7 @@ def _cases():
     yield case("RobertaForCausalLM", is_decoder=True, refused=True)
     yield case("BartForCausalLM", stage=padded("input_ids"), weight=each_label)
 
-    yield case("BertForMaskedLM", weight=each_label, refused=True)
+    yield case("BertForMaskedLM", masked, weight=each_label, refused=True)
     yield case("LlamaForTokenClassification", tags, weight=each_label, classifier_dropout=0.0)
     yield case("DistilBertForTokenClassification", tags, padded("input_ids"), each_label)
     yield case("BertForSequenceClassification", classes, padded("input_ids", padding_side="left"), one)

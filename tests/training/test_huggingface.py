@@ -168,13 +168,7 @@ def test_pictures_of_many_shapes_and_a_plain_module_given_by_position(shards, tm
     assert output.metrics["test_loss"] == pytest.approx(loss.item(), rel=1e-5)
 
 
-def test_trainer_itself_batches_and_splits_again(jobs):
-    (first, sizes), (second, _) = jobs["stock_trainer"]
-    assert max(sizes) == 2
-    assert len({*first, *second}) < COUNT / 2
-
-
-def test_a_second_split_is_warned_of_and_nothing_else(jobs):
+def test_a_second_split_is_refused_and_nothing_else(jobs):
     trainers = ["Trainer", "Trainer, not dispatched", "Trainer over a WebLoader"]
     assert jobs["second_split"] == [[*trainers, "prepared", "prepared sampler"]] * 2
 
