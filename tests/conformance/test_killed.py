@@ -88,7 +88,7 @@ def pictures(photo_shards, tmp_path_factory):
     for part, urls, field in (("flowers", photo_shards, "jpg"), ("digits", [digits], "png")):
         sizes |= {(part, each["__key__"]): Image.open(io.BytesIO(each[field])).size for each in read_streamed(urls)}
     rows = [Row(key, part, height, width, 1, 0, "", False) for (part, key), (width, height) in sizes.items()]
-    return Data(folder, photo_shards, [digits], rows)
+    return Data(folder, photo_shards, [digits], rows, [])
 
 
 def three_datasets(data, **options):
