@@ -26,7 +26,7 @@ from ..core.seeds import generator
 from ..core.shape import Shape, describe
 from ..media.fields import key_and_url
 from ..rules.grouping import Ready, StreamPlace
-from ..rules.uses import ONCE
+from ..rules.rule import Rule
 from ..sizing.measure import Measure
 from ..sizing.resolve import LOOKED_AT, LOOKED_AT_BYTES, Example, resolve
 from .collating import NO_BATCH
@@ -109,7 +109,8 @@ class StreamedPass:
 
     def _read(self, items: Iterator[Item], measure: Measure | None, measuring: Skips) -> Iterator[Any]:
         """Where the loop will be cut, it stops reading in time to empty the buckets. Rare ones would else be lost."""
-        grouping, loop, uses_of, halves = self._grouping, self._loop, self._rule.uses, self._halves
+        grouping, loop, rule, halves = self._grouping, self._loop, self._rule, self._halves
+        uses_of = rule.uses if rule.cutting or type(rule).uses is not Rule.uses else None  # most make one row of each
         spare = 0.0  # so many rows can come before the cut is near, since each makes at most one more batch
         for item in items:
             due: list[Ready] = []
@@ -117,12 +118,17 @@ class StreamedPass:
                 if halves.known:
                     halves.check(item)
                 size, weight = _measured(item, measure)
-                for at, (use, shape) in enumerate(uses := uses_of(size)):
-                    # A transform may change the dict that it is given.
-                    row = item if use is ONCE else Item(copy.copy(item.sample) if at else item.sample, *item[1:4], use)
-                    grouping.add(row, shape, weight if use.whole is None else weight // len(uses))
+                if uses_of is None:
+                    grouping.add(item, size, weight)
                     due += grouping.due()
                     spare -= 1
+                else:
+                    for at, (use, shape) in enumerate(uses := uses_of(size)):
+                        sample = copy.copy(item.sample) if at else item.sample  # a transform may change its dict
+                        share = weight if use.whole is None else weight // len(uses)
+                        grouping.add(Item(sample, item.key, item.url, item.origin, use), shape, share)
+                        due += grouping.due()
+                    spare -= len(uses)
                 measuring.failures.succeeded()
             except Problem as problem:
                 measuring.fail(item, problem.text, problem.__cause__ or problem)
@@ -184,11 +190,13 @@ class StreamedPass:
     def _items(self, samples: Iterable[Any]) -> Iterator[Item]:
         run, clock, note = self._run, time.perf_counter, self._halves.note
         began, counts, arrived = clock(), run.counts, run.arrived
+        shard = name = None
         try:
             for sample in samples:
                 counts.reading += clock() - began
                 key, url = key_and_url(sample)
-                name = url and shown(str(url))
+                if url is not shard:
+                    shard, name = url, url and shown(str(url))
                 if url and type(key) is str:
                     note(sample, key, url, name)
                 run.arrived += 1
