@@ -139,6 +139,7 @@ def joined_shards(data, scratch):
 
         def epoch(which):  # afresh, or the ranges of the last would still be there
             dataset = datasets(lambda url: url.replace(str(scratch), server.url))[which].compose(stage)
+            len(dataset)
             server.sent.clear()
             began = time.perf_counter()
             drain(dataset)

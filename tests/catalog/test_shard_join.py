@@ -252,10 +252,28 @@ def test_remote_shards_in_another_order_are_fetched_sample_by_sample(tmp_path, m
     assert sum(server.sent) < 3 * 20 * 3072
 
 
+def test_remote_fields_that_lie_apart_or_are_absent(urls, tmp_path):
+    def make(n):
+        return (
+            ({"a.cls": b"%d" % n} if n % 3 else {}) | {"raw.txt": bytes(300_000)} | ({"z.cls": b"1"} if n % 2 else {})
+        )
+
+    with http_server(tmp_path) as server:
+        paths = write(tmp_path, range(12), 2, make)
+        joined = ws.IndexedShards(urls).join(ws.IndexedShards(served(server, paths)), missing="drop")
+        found = sorted(joined.to_tuple("__key__", "a.cls;__key__", "z.cls;__key__"))
+        assert found == [
+            (key, make(n).get("a.cls", key), make(n).get("z.cls", key)) for n, key in enumerate(all_keys(12))
+        ]
+        os.remove(paths[0])
+        with pytest.raises(ws.ShardError, match=r"other-0\.tar"):
+            list(joined)
+
+
 def test_fetched_ranges_are_kept_within_bounds(urls, tmp_path, monkeypatch):
-    monkeypatch.setattr(field_reader, "_HELD_BYTES", 3_000_000)
+    monkeypatch.setattr(field_reader, "_HELD_BYTES", 6_000_000)
     with http_server(tmp_path) as server:
         other = ws.IndexedShards(served(server, write(tmp_path, range(COUNT), make=heavy)))
         joined = ws.IndexedShards(urls, shuffle=False).join(other)
         assert [sample["ids.npy"] for sample in joined] == [fields(n)["ids.npy"] for n in range(COUNT)]
-    assert 0 < sum(path.stat().st_size for path in joined.source._reader._scratch.folder().iterdir()) <= 3_000_000
+    assert 0 < sum(path.stat().st_size for path in joined.source._reader._folder.glob("range-*")) <= 6_000_000

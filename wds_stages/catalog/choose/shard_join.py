@@ -144,7 +144,7 @@ class JoinedShards(Adding):
         elif places and self._fields != frozenset():
             for at, theirs in zip(places, self._reader.read(partners, self._fields, partial(self._near, numbers))):
                 if isinstance(theirs, dict):
-                    del theirs["__key__"], theirs["__url__"]
+                    theirs["__key__"], theirs["__url__"] = samples[at]["__key__"], samples[at]["__url__"]
                     samples[at].update(theirs)
                 else:
                     samples[at] = theirs

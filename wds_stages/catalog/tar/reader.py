@@ -217,7 +217,8 @@ class Reader:
             places.setdefault(shard, []).append(at)
         for shard, own in places.items():
             try:
-                samples = self.shard(shard).read([positions[at] for at in own], only)
+                opened, wanted = self.shard(shard), [positions[at] for at in own]
+                samples = opened.read(wanted) if only is None else opened.read(wanted, only)
             except OutageError:
                 raise
             except ShardError as error:
