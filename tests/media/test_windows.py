@@ -106,6 +106,8 @@ def test_other_names_of_frames_need_a_pattern(tmp_path):
     stage = ws.bucket_batched(AsItIs(), batch_size=1, size="frame_*.png", transform=ws.fit_video("frame_*.png"))
     for (batch,) in both_ways(tmp_path, [sample], stage):
         assert numbers(batch["video"][0]) == [0, 1, 2, 3, 4] and "cover.jpg" in batch
+    (batch,) = ws.bucket_batched(AsItIs(), batch_size=1, transform=ws.fit_video("frame_*.png"))([sample])
+    assert batch["__shape__"].length == 5
 
 
 def test_numbered_images_that_are_no_clip():

@@ -49,7 +49,7 @@ def key_and_url(sample: Any) -> tuple[Any, Any]:
 
 def named_field(fields: Mapping[Any, Any], spec: FieldSpec) -> Any:
     """The first of the alternatives that the sample has, or None."""
-    for name in spec.split(";") if isinstance(spec, str) else (spec,):
+    for name in spec.split(";") if isinstance(spec, str) and ";" in spec else (spec,):
         if fields.get(name) is not None:
             return name
         if isinstance(name, str) and "*" in name and (frames := _numbered(tuple(fields), name)):
