@@ -266,3 +266,11 @@ def test_the_windows_sound_from_a_field_of_its_own():
     ]:
         with pytest.raises(ValueError, match=message):
             fit(bad, audio=audio)
+
+
+def test_a_pattern_says_what_a_plan_measures_too(tmp_path):
+    sample = as_fields(5, "rgb{}.png") | as_fields(5, "mask{}.png") | {"text.npy": npy(np.zeros(77))}
+    fit = ws.fit_video("rgb*.png", shape=SIZE, together={"mask*.png": "nearest"})
+    for buckets in (AsItIs(), ws.LengthBuckets()):
+        for (batch,) in both_ways(tmp_path, [sample], ws.bucket_batched(buckets, batch_size=1, transform=fit)):
+            assert numbers(batch["video"][0]) == numbers(batch["mask*.png"][0]) == [0, 1, 2, 3, 4]

@@ -150,11 +150,6 @@ def test_audio_is_decoded_for_its_span(load, form, most, overlong):
     [
         (ws.LengthBuckets(), {"overlong": "split"}, "needs max_length"),
         (ws.AspectBuckets([(8, 8)]), {"max_length": 4}, "is for LengthBuckets"),
-        (
-            ws.LengthBuckets(),
-            {"max_length": 4, "overlong": "window", "transform": ws.fit_video()},
-            "does not cut video",
-        ),
     ],
 )
 def test_bad_settings_are_refused_at_once(buckets, options, message):

@@ -35,6 +35,8 @@ def _crop_options(cropping: Any) -> dict[str, Any]:
 
 
 def _fit_image(cropping: Any, crops: Any = None, **rest: Any) -> Any:
+    labels = [name for name, method in rest["together"].items() if method == "nearest"]
+    rest["fill"] = {rest["key"]: rest["fill"], **dict.fromkeys(labels, 0)}
     crops = crops and {
         name: {"count": count, "shape": shape, **_crop_options(own)} for name, (count, shape, own) in crops.items()
     }

@@ -22,7 +22,7 @@ from ..media.collate.packed import PackCollate
 from ..media.collate.patches import PatchCollate
 from ..media.fields import fields_of
 from ..media.image.transform import fit_image
-from ..media.kinds import IMAGE, kind_of
+from ..media.kinds import kind_of
 from ..media.needs import Collate, Needs, Transform, check_step, needs_of
 from ..rules.buckets.aspect import AspectBuckets
 from ..rules.buckets.assign import Buckets, measures, measuring
@@ -178,7 +178,7 @@ def bucket_batched(
     """
     capacity, too_long = Capacity.checked(batch_size, budget, batch_multiple, cost), None
     if max_length is not None or one_of("overlong", overlong, CHOICES) != "error":
-        too_long = _overlong("max_length", max_length, overlong, transform)
+        too_long = _overlong("max_length", max_length, overlong)
     needs = needs_of(transform), needs_of(collate)
     sizing = Sizing.of(size, size_id, measures(buckets), *needs, budget is not None, too_long, **measuring(buckets))
     rule: Rule
@@ -200,13 +200,10 @@ def _length_rule(rule: LengthRule, sizing: Sizing) -> LengthRule:
     return rule.with_sides() if sizing.gives_sides else rule
 
 
-def _overlong(argument: str, most: float | None, choice: str, transform: Transform | None) -> Overlong:
+def _overlong(argument: str, most: float | None, choice: str) -> Overlong:
     if most is None and argument == "max_length":
         raise ValueError(f"overlong={choice!r} needs {argument}, the length to cut at")
-    too_long = Overlong(positive(argument, most), choice, argument)
-    if too_long.cuts and any(decodes.kind == "frames" for decodes in needs_of(transform).decodes):
-        raise ValueError('overlong does not cut video; use VideoBuckets, with fit_video(window="random")')
-    return too_long
+    return Overlong(positive(argument, most), choice, argument)
 
 
 @factory
@@ -256,7 +253,8 @@ class _OnGrid:
     measure: Measure
 
     def __call__(self, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:
-        if shape.hw == (1, 1) and any(kind_of(*field) is IMAGE for field in fields_of(sample).items()):
+        kinds = (kind_of(*field) for field in fields_of(sample).items())
+        if shape.hw == (1, 1) and any(kind and "picture" in kind.measures and not kind.units for kind in kinds):
             shape = self.grid.assign(self.measure(sample))._replace(length=shape.length)
         return self.transform(sample, shape, rng)
 
@@ -297,7 +295,7 @@ def pack_batched(
     >>> sorted(next(pack_batched(4, rows=2)(samples))["input_ids"].tolist())
     [[1, 2, 3, 6], [4, 5, 7, 0]]
     """
-    too_long = _overlong("capacity", capacity, overlong, transform)
+    too_long = _overlong("capacity", capacity, overlong)
     if cost is not None:
         function("cost", cost)
     most = None if max_samples is None else whole("max_samples", max_samples)

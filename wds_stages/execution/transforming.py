@@ -12,7 +12,7 @@ from ..core.errors import NOT_THE_SAMPLE, explain
 from ..core.nesting import are_flat, check_nesting
 from ..core.seeds import generator
 from ..core.shape import Shape, describe, describe_length
-from ..media.needs import FRAME_COUNT, FrameCount, Transform, needs_of, transformed
+from ..media.needs import FRAME_COUNT, SPAN_IN_FRAMES, FrameCount, Transform, needs_of, transformed
 from ..rules.rule import Rule
 from ..rules.uses import Origin
 from ..sizing.axis import Axis
@@ -47,10 +47,12 @@ class Transforming:
         """
         if self._for_all or not are_flat(item.sample for item in items if item):
             told = FRAME_COUNT.set(self._frame_count)
+            in_frames = SPAN_IN_FRAMES.set(self.axis is None or self.axis.frames)
             try:
                 items = [item and self._prepared(item, frame.shape_at(at), report) for at, item in enumerate(items)]
             finally:
                 FRAME_COUNT.reset(told)
+                SPAN_IN_FRAMES.reset(in_frames)
         elif self._cutting:
             for at, item in enumerate(items):
                 if item and (item.use.whole or 0) > self._cutting.most:

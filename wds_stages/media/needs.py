@@ -26,7 +26,7 @@ PER_TOKEN = ("labels", "attention_mask", "position_ids", "special_tokens_mask", 
 
 
 class Decodes(NamedTuple):
-    """A media field that a transform decodes. Of sound, it takes only the sample's `__span__`."""
+    """A media field that a transform decodes. Of sound and frames, it takes only the sample's `__span__`."""
 
     kind: Literal["image", "sound", "frames"]  # "frames": as many as the batch's shape says
     field: FieldSpec | None  # None for the one field of that kind
@@ -77,6 +77,8 @@ class FrameCount(NamedTuple):
 
 # Set while a transform runs. `fit_video` takes the buckets' rate from it, and refuses to go at another pace.
 FRAME_COUNT: ContextVar[FrameCount | None] = ContextVar("wds_stages_frame_count", default=None)
+# False where a `__span__` of whole numbers counts something else than a clip's frames, such as the tokens beside it.
+SPAN_IN_FRAMES: ContextVar[bool] = ContextVar("wds_stages_span_in_frames", default=True)
 
 
 def transformed(transform: Transform, sample: Any, shape: Shape, rng: np.random.Generator) -> Any:

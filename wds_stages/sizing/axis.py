@@ -29,6 +29,7 @@ class Axis:
     strict: bool = False  # none of `fields` may be longer than was planned, even where the budget has room
     meant: bool = False  # the user listed the fields, so the others are meant to stay whole
     plays: bool = False  # it is the seconds of the sample's sound or video
+    frames: bool = True  # where it cuts: a count is of the frames of the sample's clip, if it has one
     stated: bool = False  # the column is not read from the media itself
     decodes: Decodes | None = None  # what the transform makes of the measured field
     collate: Needs = Needs()  # noqa: RUF009

@@ -34,14 +34,15 @@ class Cutter:
         if span.stop - span.start >= whole:
             return transform(_with_span(sample, span))
         made, done = self._made(sample, whole, span, transform)
-        decoded = self._axis.decodes is not None and self._axis.decodes.kind == "sound"
-        asked = [] if done or (decoded and isinstance(whole, float)) else [()]
+        taker = "sound" if isinstance(whole, float) else "frames"
+        asked = [] if done or (self._axis.decodes and self._axis.decodes.kind == taker) else [()]
         asked = [path for path in (*asked, *self._beside(made, whole, done)) if path not in self._follow_span]
-        if asked:  # then try it: what is the same for a span half as long does not come from the span
-            half = Span(span.start, span.start + type(whole)((span.stop - span.start) / 2))
-            other = self._made(sample, whole, half, transform)[0] if half.stop > half.start else None
-            for path in asked if other is not None else ():
-                if _same(*(_at(each, path) for each in (made, other))):
+        middle = span.start + type(whole)((span.stop - span.start) / 2)
+        if asked and middle > span.start:  # then try it: what is the same for both halves does not come from the span
+            halves = Span(span.start, middle), Span(middle, span.stop)
+            others = [self._made(sample, whole, half, transform)[0] for half in halves]
+            for path in asked:
+                if all(_same(_at(made, path), _at(other, path)) for other in others):
                     raise self._beside_problem(path) if path else _uncut(whole)
                 self._follow_span.add(path)
         if isinstance(whole, int) and not self._axis.splits and not self._has_label(made, done):

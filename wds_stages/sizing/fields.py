@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from ..core.file_slice import FileSlice
 from ..core.shape import Array
-from ..media.arrays import as_array, is_npy, shape_of
+from ..media.arrays import as_array, shape_of
 from ..media.arrays.lazy import LazyArray
 from ..media.arrays.rewrite import rewritten
 from ..media.collate.sequences import stored_vectors
 from ..media.fields import FieldSpec, fields_of, named_field, sample_fields
-from ..media.kinds import ARRAY, kind_of, opened
+from ..media.kinds import contents, opened, seconds_played
 from ..media.paths import split_path
 
 # A field's name, and the names and positions inside it that lead to a value.
@@ -98,10 +96,8 @@ def seconds_of(sample: Any, name: FieldSpec | None = None) -> float | None:
     names = (
         sample_fields(fields) if name is None else [each for each in [named_field(fields, name)] if each is not None]
     )
-    kinds = {each: kind for each in names if (kind := kind_of(each, fields[each]))}
     try:
-        played = (kinds[each].seconds(fields[each]) for each in sorted(kinds, key=lambda n: kinds[n].name != "audio"))
-        return next(filter(None, played), None)
+        return seconds_played(fields, names)
     except (ValueError, ImportError):
         return None
 
@@ -147,9 +143,7 @@ def _key(holder: Any, step: Any) -> Any:
 def _opened(name: Any, value: Any) -> Any:
     """A file's outline; None for one that cannot be read, of which whatever decodes it will tell."""
     try:
-        inside = opened(name, value)
-        encoded = isinstance(inside, (bytes, FileSlice)) and not is_npy(inside)
-        return json.loads(inside[:]) if encoded and ARRAY.magic.match(inside[:16]) else inside
+        return contents(name, value)
     except ValueError:
         return None
 

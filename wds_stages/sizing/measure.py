@@ -20,9 +20,9 @@ from ..media.arrays.formats import PICKLE_ENDINGS
 from ..media.arrays.kind import arrays_in, by_axes
 from ..media.arrays.lazy import LazyArray
 from ..media.arrays.npy import is_npy, npy_shape
-from ..media.fields import FieldSpec, check_spec, fields_of, find_field, named_field, sample_fields
+from ..media.fields import FieldSpec, check_spec, fields_of, find_field, named_field, sample_fields, stands_for
 from ..media.kind import Wanted
-from ..media.kinds import ARRAY, BY_ENDING, KINDS, NOT_MEDIA, REVISION, VIDEO, extension, opened, probe
+from ..media.kinds import BY_ENDING, KINDS, NAMED, NOT_MEDIA, REVISION, extension, opened, probe
 from ..media.paths import split_path, value_at
 from .fields import Field, length_at
 
@@ -33,7 +33,8 @@ NO_COUNT = "has a length that is no whole number, though it is a count; if it is
 _LOOKED_FOR = {m: tuple(kind.name for kind in KINDS if m in kind.measures) for m in get_args(Measures)}
 # Fields whose reading has never changed: a sample of these alone that failed once would fail again.
 _SETTLED = NOT_MEDIA | {"jpg", "jpeg", "json", "npy"}
-_NO_FILM = _SETTLED | {ending for ending, kind in BY_ENDING.items() if kind is not VIDEO}
+_OF_ARRAYS = frozenset(ending for ending, kind in NAMED.items() if kind.holds_arrays)
+_NO_FILM = _SETTLED | {ending for ending, kind in BY_ENDING.items() if len(kind.units) < 2}
 
 
 @dataclass(frozen=True)
@@ -130,11 +131,11 @@ class Measure:
         """
         if self.unit:
             return replace(self, unit=None).stands_for(fields)
-        if self.collated and not self.longest and sum(extension(name) in ARRAY.endings for name in fields) < 2:
+        if self.collated and not self.longest and sum(extension(name) in _OF_ARRAYS for name in fields) < 2:
             return replace(self, collated=()).stands_for(fields)
         if (self.sound or self.seconds) and all(extension(name) in _NO_FILM for name in fields):
             return replace(self, sound=False, seconds=False).stands_for(fields)
-        if self.spec is not None or any(name in fields for name in self.skip):
+        if self.spec is not None or any(_among(name, fields) for name in self.skip):
             return self
         preferred = _among(self.prefer, fields)
         rivals = self._named(fields) or [name for name in fields if extension(name) not in NOT_MEDIA]
@@ -184,7 +185,7 @@ class Measure:
         for ending in {extension(name) for name in read if name not in self.skip} - _SETTLED:
             if ending in BY_ENDING:
                 least = max(least, BY_ENDING[ending].revised.get(ending, 0))
-            elif ending not in ARRAY.endings:  # it could hold anything
+            elif ending not in _OF_ARRAYS:  # it could hold anything
                 least = REVISION
         return least
 
@@ -301,8 +302,8 @@ class Measure:
         if not isinstance(self.spec, str):
             return None
         if getattr(values["length"], "ndim", 0):
-            return ARRAY.size(self.spec, values["length"], self.wanted)
-        files = [name for name in parsed if extension(name) in ARRAY.endings and values["length"] is None]
+            return probe(self.spec, values["length"], self.wanted)
+        files = [name for name in parsed if extension(name) in _OF_ARRAYS and values["length"] is None]
         if inside := [path for name in files for path, _ in arrays_in(name, parsed[name])]:
             raise Problem(f"has no array {self.spec!r}, only {inside}; correct size=")
         return None
@@ -316,7 +317,9 @@ class Measure:
 
 def _among(spec: Any, fields: Collection[Any]) -> list[Any]:
     """Those of a field's alternatives that are among these names."""
-    return [name for name in (spec.split(";") if isinstance(spec, str) else [spec]) if name in fields]
+    present = dict.fromkeys(fields, True)
+    found = (named_field(present, each) for each in (spec.split(";") if isinstance(spec, str) else [spec]))
+    return [name for each in found if each is not None for name in stands_for(each)]
 
 
 def _plain(value: Any, axis: str) -> Any:
@@ -393,4 +396,4 @@ def _candidates(names: tuple[Any, ...], skip: tuple[Any, ...]) -> list[Any]:
 
 
 def _may_hold_arrays(name: Any, value: Any) -> bool:
-    return extension(name) in (*ARRAY.endings, "gz") or not isinstance(value, (bytes, FileSlice)) or is_npy(value)
+    return extension(name) in (*_OF_ARRAYS, "gz") or not isinstance(value, (bytes, FileSlice)) or is_npy(value)

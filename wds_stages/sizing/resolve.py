@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from ..core.errors import NOT_THE_SAMPLE, SetupError
+from ..core.errors import NOT_THE_SAMPLE, Problem, SetupError
 from ..core.shape import Measures
-from ..media.fields import FieldSpec, fields_of, named_field
-from ..media.kinds import ARRAY, AUDIO, BY_ENDING, IMAGE, NOT_MEDIA, VIDEO, extension, kind_of
+from ..media.fields import FieldSpec, fields_of, named_field, sample_fields
+from ..media.kinds import BY_ENDING, NAMED, NOT_MEDIA, extension, kind_of
 from ..media.needs import PER_TOKEN, Decodes, FrameCount, Needs
 from .axis import Axis
 from .declared import Length
@@ -110,7 +111,7 @@ class Sizing:
         spec, keys = self.column.spec, self.keys
         if isinstance(spec, int):
             return spec not in keys
-        stored = isinstance(spec, str) and extension(spec) in (*BY_ENDING, *ARRAY.endings, *NOT_MEDIA)
+        stored = isinstance(spec, str) and extension(spec) in (*NAMED, *NOT_MEDIA)
         return stored and not any(name in keys or name.removesuffix(".npy") in keys for name in str(spec).split(";"))
 
     @property
@@ -158,6 +159,7 @@ def resolve(sizing: Sizing, look: Look) -> Axis:
         fields = () if unit == "seconds" else _found_fields(sizing, examples, arrays, stated=stated)
     if unit != "seconds":
         budgeted = _budgeted(sizing, fields, examples, stated=stated)
+        axis = replace(axis, frames=not (sizing.cuts and fields) or _counts_frames(sizing, examples))
         axis = replace(axis, budgeted=budgeted, strict=bool(declared or column.axis))
         column = _longest(sizing, budgeted, examples) if budgeted and not stated and listed is None else column
         unit = unit if declared or fields or budgeted else None  # a number that counts no field stays as it is
@@ -184,12 +186,12 @@ def _taken_by(column: Measure, decodes: Decodes | None) -> Measure:
 
 
 def _check_declared(size: Length, measures: Measures, decodes: Decodes | None) -> None:
-    name, ending = type(size).__name__, extension(size.source)
+    name, kind = type(size).__name__, NAMED.get(extension(size.source))
     if measures == "picture":
         raise ValueError(f"{name} gives a length, but these buckets go by height and width; use LengthBuckets")
-    if size.unit == "count" and BY_ENDING.get(ending) is AUDIO:
+    if size.unit == "count" and kind and kind.units == ("seconds",):
         raise ValueError(f"{size.source!r} is sound, whose length is in seconds; write Seconds({size.source!r})")
-    if size.unit == "seconds" and (ending in ARRAY.endings or BY_ENDING.get(ending) is IMAGE):
+    if size.unit == "seconds" and kind and "seconds" not in kind.units:
         raise ValueError(f"{size.source!r} has no length in seconds; write Count({size.source!r})")
     if size.unit == "seconds" and decodes and decodes.kind == "frames":
         raise ValueError("fit_video takes as many frames as the size counts; write Count(...), or give it frames=")
@@ -243,6 +245,21 @@ def _stated_unit(sizing: Sizing, examples: Sequence[Example], arrays: Sequence[M
     if 0 < 2 * near <= len(played):
         raise _doubt(sizing, "may be the seconds of the sound, or a count of something else", "Count", "Seconds")
     return "seconds" if near else "count"
+
+
+def _counts_frames(sizing: Sizing, examples: Sequence[Example]) -> bool:
+    """Whether the samples' clips are as long as their sizes say, give or take the frames by which decoders differ."""
+    if sizing.decodes and sizing.decodes.kind == "frames":
+        return True
+    near = []
+    for each in examples:
+        counts = []
+        for name in (sizing.decodes and sizing.decodes.field, *sample_fields(fields_of(each.stored))):
+            with contextlib.suppress(Problem):
+                counts.append(Measure(name, "picture")(each.stored).length)
+        if clips := [count for count in counts if count > 1]:
+            near.append(any(abs(count - each.length) <= 2 for count in clips))
+    return 2 * sum(near) > len(near)
 
 
 def _found_fields(
@@ -368,7 +385,7 @@ def _lengths(sizing: Sizing, example: Example) -> list[int]:
 
 
 def _has_media(sample: Any) -> bool:
-    return any(kind_of(*field) in (AUDIO, VIDEO) for field in fields_of(sample).items())
+    return any((kind := kind_of(*field)) and "seconds" in kind.units for field in fields_of(sample).items())
 
 
 def _bare(name: Any) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..core.errors import NOT_THE_SAMPLE, Problem, explain
 from ..core.limits import limit, past
-from ..media.kinds import ARRAY, BY_ENDING, extension, probe
+from ..media.kinds import BY_ENDING, NAMED, extension, probe
 from ..storage.text import decode_text
 from .layouts import METADATA, Listed, Reading, composed, listed_samples, readings
 from .rows import as_json, caption_in, field_name
@@ -104,7 +104,7 @@ class Folder:
         if not self.sources:
             raise ValueError(
                 f"{self._root} holds no images, audio or video, and no arrays, JSON Lines or Parquet; "
-                f"the known endings are {', '.join([*BY_ENDING, *ARRAY.endings])}"
+                f"the known endings are {', '.join(NAMED)}"
             )
         for name in self._fields:
             if not any(name in source.files for source in self.sources):

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..media.kinds import ARRAY
+from ..media.kinds import NAMED
 from ..storage.cells import Cells
 from ..storage.tables import NoHeader, TableFile
 from .rows import Row, file_rows
 
-_ARRAY = rf"(?:{'|'.join(ARRAY.endings)})"
+_ARRAY = rf"(?:{'|'.join(ending for ending, kind in NAMED.items() if kind.holds_arrays)})"
 _SIZE, _WINDOW = r"\d{4,}x\d{4,}", r"\d{5,}-\d{3,}(?:-\d+)?"
 # The ways to read the name of a file beside a.png. Where several fit, the first that names some media is taken,
 # and else the last. A window is a run of a video's frames that was cached on its own.

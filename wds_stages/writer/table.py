@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from ..core.errors import NOT_THE_SAMPLE, explain
 from ..core.shape import Array
-from ..media.kinds import AUDIO, BY_ENDING, IMAGE, VIDEO, extension, probe
+from ..media.kinds import BY_ENDING, KINDS, extension, probe
 from ..storage.cells import CAPTIONS
 from ..storage.files import naming
 from ..storage.tar import split_name
@@ -212,7 +212,7 @@ def _ending(data: bytes, names: Iterable[str]) -> str | None:
     """A media file's, from its names or else from its first bytes."""
     if named := [extension(name) for name in names if extension(name) in BY_ENDING]:
         return named[0]
-    if any(kind.magic.match(data[:16]) for kind in (IMAGE, AUDIO, VIDEO)):
+    if any(kind.magic.match(data[:16]) for kind in KINDS if not kind.holds_arrays):
         return next((ending for ending, magic in _ENDINGS.items() if re.match(magic, data[:16], re.DOTALL)), None)
     return None
 

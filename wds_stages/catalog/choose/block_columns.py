@@ -11,7 +11,7 @@ import numpy as np
 
 from ...core.naming import sample_name, shown
 from ...core.shape import Array, Shape
-from ...media.kinds import ARRAY, BY_ENDING, extension
+from ...media.kinds import BY_ENDING, NAMED, extension
 from ...media.paths import split_path
 from ...sizing.measure import Measure
 from ..columns import DEFAULT_COLUMNS, KEYS, Column, JsonField
@@ -130,7 +130,7 @@ class BlockColumns:
         endings = {name: extension(name) for name in (*self.source.joined, *self.source.shards.fields)}
         kinds = {name: BY_ENDING[ending] for name, ending in endings.items() if ending in BY_ENDING}
         media = [name for name, kind in kinds.items() if _DEFAULTS[axis].measures in kind.measures]
-        return media, [name for name, ending in endings.items() if ending in ARRAY.endings]
+        return media, [name for name, ending in endings.items() if ending in NAMED and NAMED[ending].holds_arrays]
 
     def _unclear(self, axis: str, row: int, why: str) -> ValueError:
         names = "".join(f"{name}.{axis}, " for names in self._sized_fields(axis) for name in names[:4])
@@ -184,7 +184,7 @@ def size_named(source: Source, name: str) -> Measure | None:
     if axis not in _DEFAULTS or path in ("", "json"):
         return None
     field = split_path(dict.fromkeys([*source.joined, *source.shards.fields]), path)
-    sized = field and extension(field[0].removesuffix(".gz")) in (*BY_ENDING, *ARRAY.endings)
+    sized = field and extension(field[0].removesuffix(".gz")) in NAMED
     return Measure(path, _DEFAULTS[axis].measures) if sized else None
 
 

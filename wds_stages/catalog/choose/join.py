@@ -14,7 +14,7 @@ from ...core.checks import one_of
 from ...core.errors import Problem
 from ...core.naming import shown
 from ...core.shape import Array, Shape
-from ...media.kinds import ARRAY, BY_ENDING, extension
+from ...media.kinds import NAMED, extension
 from ...media.paths import json_value
 from ...sizing.measure import Measure
 from ...storage.files import digest
@@ -225,7 +225,7 @@ def depends_on(measure: Measure, columns: Collection[str]) -> bool:
     if callable(measure.spec):
         return True
     named = _named(measure)
-    if not named and any(extension(name) in (*BY_ENDING, *ARRAY.endings) for name in columns):
+    if not named and any(extension(name) in NAMED for name in columns):
         return True
     return any(f"{path}.".startswith(f"{name}.") for path in named for name in columns)
 

@@ -11,10 +11,9 @@ from ...core.errors import NOT_THE_SAMPLE, Problem, ShardError, explain
 from ...core.file_slice import read_at
 from ...core.process import usable_cpus
 from ...core.shape import Shape
-from ...media.arrays.formats import PICKLE_ENDINGS, check_arrays, outline
 from ...media.audio.recording import SLACK_SECONDS
 from ...media.audio.transform import longer_than_stated
-from ...media.kinds import ARRAY, extension, kind_of
+from ...media.kinds import check
 from ...sizing.fields import arrays_of, seconds_of
 from ...sizing.measure import Measure
 from ...storage.parallel import in_parallel
@@ -89,7 +88,7 @@ def _bad_samples(entry: Entry, positions: range, stated: Sequence[Measure]) -> I
             try:
                 sample = _read(index, position, file.fileno())
                 for name, data in sample.items():
-                    _decode(name, data)
+                    check(name, data)
                 sample |= {"__key__": index.key(position), "__url__": shard.name}
                 # Which fields a sample must have is for `stated` to say: one with no image, or with two, is sound.
                 for measure, column in columns.items():
@@ -114,15 +113,6 @@ def _read(index: ShardIndex, position: int, handle: int) -> dict[str, Any]:
                 "remove its index"
             )
     return sample
-
-
-def _decode(name: str, data: bytes) -> None:
-    """Pickles are left alone, since loading one runs its code."""
-    if (kind := kind_of(name, data)) not in (None, ARRAY):
-        kind.check(data)
-    elif extension(name.removesuffix(".gz")) not in PICKLE_ENDINGS:
-        outline(name, data)
-        check_arrays(name, data)
 
 
 def _compare(found: Shape, indexed: Shape) -> None:

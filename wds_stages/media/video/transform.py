@@ -27,7 +27,7 @@ from ..image.together import Companion, companions_and_fill
 from ..image.transform import OUTPUTS, to_pil
 from ..kind import Numbered, bad_span
 from ..kinds import IMAGE, kind_of
-from ..needs import FRAME_COUNT, Decodes, FrameCount, Needs
+from ..needs import FRAME_COUNT, SPAN_IN_FRAMES, Decodes, FrameCount, Needs
 from .frames import FrameRate, Frames, frames_within
 from .kind import open_frames
 from .stills import Stills
@@ -137,6 +137,8 @@ class FitVideo(Made):
         own, span = FrameCount(self._rate(length), self.stride), fields.get("__span__")
         pace, end, skipped = FrameRate.of(clip, *own), clip.count, 0
         counts = range(*span) if span and all(isinstance(edge, Integral) for edge in span) else None
+        if counts is not None and not SPAN_IN_FRAMES.get():
+            span = counts = None
         if counts is not None and _is_cut(fields, name, clip, counts):
             skipped = counts.start
         elif span and clip.count > 1:  # a still is the same in every span
