@@ -9,7 +9,7 @@ SRC ?= $(wildcard ../shared/data/photos)
 # Without cached bytecode, every program that a test starts compiles the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint tools bench peers fuzz
+.PHONY: demo test lint tools models bench peers fuzz
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py $(if $(SRC),"$(SRC)")
@@ -34,6 +34,11 @@ fuzz: $(VENV)/.dev
 tools: .tools/bin/weed
 .tools/bin/weed:
 	micromamba create -y -q -p "$(CURDIR)/.tools" -c conda-forge seaweedfs
+
+# A pretrained chat model for one test, which is skipped without it.
+models: $(VENV)/.dev
+	$(BIN)/hf download HuggingFaceTB/SmolLM2-135M-Instruct --local-dir .models/SmolLM2-135M-Instruct \
+		--include '*.json' --include '*.txt' --include model.safetensors
 
 # Runs the benchmarks beside other loaders, which have environments of their own. SPDL needs FFmpeg.
 peers: .venv-peers/.done $(VENV)/.dev

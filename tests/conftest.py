@@ -8,8 +8,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import tests.loopback as loopback
 import wds_stages as ws
-from tests import loopback
 from tests.helpers import image_samples, read_streamed, shared, write_samples
 from tests.servers import CREDENTIALS, find_weed, s3_client, s3_server
 

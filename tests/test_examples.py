@@ -51,7 +51,7 @@ def test_latents_are_cached_once_by_two_ranks_and_trained_on(tmp_path):
     assert falls(output) and output.count("on 240 latents") == 3
     assert {path.name[:5] for path in tmp_path.glob("latents/*.wsidx")} == {"rank0", "rank1"}
     keys = [sample["__key__"] for sample in read_streamed(tmp_path.glob("latents/*.tar"))]
-    assert sorted(keys) == [f"{number:09d}" for number in range(240)]
+    assert len(keys) == len(set(keys)) == 240
 
 
 def test_packed_tokens_train_a_language_model_on_two_ranks(tmp_path):

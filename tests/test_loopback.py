@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests import loopback
+import tests.loopback as loopback
 from tests.helpers import run
 from tests.servers import http_server
 

@@ -365,8 +365,8 @@ def test_a_mix_is_filtered_split_grouped_and_searched_part_by_part(urls, tmp_pat
     assert sum(map(len, both.split(0.7, 0.3))) == COUNT + 8
     assert {lang: len(group) for lang, group in both.group_by("lang").items()} == {"de": 10, "en": 18, "it's": 10}
     assert both.get("0020")["txt"] == b"no. 20"
-    with pytest.warns(UserWarning, match=r"the key '0001' is in .* and also in"):
-        assert both.get("0001")["txt"] == b"no. 1"
+    with pytest.raises(ValueError, match=r"the key '0001' is in both"):
+        both.get("0001")
 
 
 @pytest.mark.parametrize("block_size", [None, 8])

@@ -49,7 +49,8 @@ def test_the_report_is_what_a_run_then_does(plan, shards, tmp_path, monkeypatch)
     batches = [b for rank in range(3) for b in ws.IndexedShards(shards, rank=rank, world_size=3).compose(stage)]
     real = [(size, b["__shape__"]) for b in batches for size, mark in zip(b["original_size"], b["__real__"]) if mark]
     ratios = np.array([height / width * shape.width / shape.height for (height, width), shape in real])
-    assert (report["steps"], report["with_epoch"], report["upscaled"]) == (len(batches) / 3, 4, 0)
+    streamed = ws.epoch_length(86, stage, num_workers=2, world_size=3, sizes=ws.IndexedShards(shards).sizes())
+    assert (report["steps"], report["with_epoch"], report["upscaled"]) == (len(batches) / 3, streamed.per_worker, 0)
     assert report["cropped"] == pytest.approx(np.mean(1 - np.minimum(ratios, 1 / ratios)))
     assert report["repeated"] == pytest.approx(4 * len(batches) / 86 - 1)
     assert sum(row["samples"] for row in report["buckets"]) == 86

@@ -217,3 +217,11 @@ def test_long_rows_are_padded_as_short_ones_are(side):
     batch = ws.dict_collate_and_pad("x", padding_side=side, value=-1)([{"x": row} for row in rows])
     assert batch["x"][batch["x_mask"]].equal(torch.cat(rows)) and (batch["x"][~batch["x_mask"]] == -1).all()
     assert batch["x_mask"][2, 0 if side == "right" else -1]
+
+
+@pytest.mark.parametrize(("name", "unlearnt", "learnt"), [("labels", -100, 7), ("completion_mask", 0, 1)])
+def test_truncation_that_leaves_no_label_is_refused(name, unlearnt, learnt):
+    collate = ws.dict_collate_and_pad(name, max_length=4, truncate=True)
+    assert collate([{name: [unlearnt] * 3 + [learnt] * 3}])[name].shape == (1, 4)
+    with pytest.raises(ws.SampleError, match="no label left"):
+        collate([{name: [unlearnt] * 4 + [learnt] * 2}])

@@ -76,7 +76,7 @@ def test_only_the_listed_fields_are_cut(load):
         assert len(batch["other.npy"][0]) == len(batch["json"]["more"][0]) == 10
 
 
-@pytest.mark.parametrize("size", [None, "chosen.npy", ws.Count("chosen.npy")])
+@pytest.mark.parametrize("size", [None, "chosen.npy", ws.Count("chosen.npy"), ws.Count("chosen")])
 def test_every_padded_field_is_within_the_budget(load, size):
     samples = [arrays(chosen=5 + n % 20, rejected=3 + n * 37 % 110) for n in range(90)]
     batches = load(samples, by_length(size=size, budget=512, collate=ws.dict_collate_and_pad(["chosen", "rejected"])))

@@ -8,7 +8,7 @@ from typing import Any
 
 # The extras that hold several packages. wds-stages is on no index, so pip cannot be asked for an extra by name.
 PACKAGES = {
-    "audio": "av soundfile soxr",
+    "audio": "av soundfile soxr miniaudio",
     "huggingface": "accelerate transformers",
     "hub": "aiohttp fsspec huggingface_hub requests s3fs urllib3",
     "images": "kornia-rs webp",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.shape import Shape
-from ..plans.packing import FULL, classify
+from ..plans.packing import FULL
 from ..plans.packing_epoch import RowSettings
 from .grouping import Grouping, Ready, StreamPlace
 
@@ -77,12 +77,11 @@ class RowBuffer(Grouping):
     def _pack(self, kept: float) -> None:
         if not self._loose:
             return
-        classes, histogram = classify(np.array([waiting.length for waiting in self._loose]))
+        classes, histogram, patterns = self._settings.pack(np.array([each.length for each in self._loose]), self._rng)
         by_class: list[list[_Waiting]] = [[] for _ in histogram.tops]
         # Each class is a stack with the oldest on top, so that those who waited get into the first and fullest rows.
         for waiting, number in zip(reversed(self._loose), reversed(classes.tolist())):
             by_class[number].append(waiting)
-        patterns = self._settings.patterns(histogram, self._rng)
         rows = [[by_class[slot].pop() for slot in slots] for slots, copies in patterns for _ in range(copies)]
         used = [sum(waiting.length for waiting in row) for row in rows]
         spare = min(int(len(rows) * kept), len(rows) + len(self._rows) - self._settings.rows)

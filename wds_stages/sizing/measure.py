@@ -256,6 +256,8 @@ class Measure:
         spec = self.spec if named and isinstance(self.spec, (str, int)) else None
         if spec is None and self.prefer is not None:
             spec = named_field(fields, self.prefer)
+        elif isinstance(spec, str) and spec not in fields and f"{spec}.npy" in fields:  # as the collates find it
+            return f"{spec}.npy"
         try:
             return find_field(fields, spec, _LOOKED_FOR[self.measures], "size", self.skip)
         except Problem:

@@ -9,8 +9,9 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from typing import Any, TypeVar
@@ -40,9 +41,19 @@ def _run_adopted(item: Any) -> Any:
 
 
 def in_parallel(
-    job: Callable[[T], R], items: Sequence[T], workers: int, fork: bool, doing: str = "indexing shards"
+    job: Callable[[T], R],
+    items: Sequence[T],
+    workers: int,
+    fork: bool,
+    doing: str = "indexing shards",
+    meanwhile: Callable[[], None] | None = None,
+    abort: Callable[[], None] = lambda: None,
 ) -> Iterator[R]:
-    """The job's results in order, from processes if `fork`, else from threads."""
+    """The job's results in order, from processes if `fork`, else from threads.
+
+    `meanwhile` runs while they are awaited, and `abort` tells running jobs to end after an interrupt or an error.
+    Call it from the main thread: a fork frees the other threads' local objects in the child, and PyAV hangs on that.
+    """
     workers = min(workers, len(items))
     if workers < 2:
         yield from map(job, items)
@@ -55,9 +66,16 @@ def in_parallel(
     else:
         pool = Background(workers)
     try:
-        yield from pool.map(job, items)
+        futures = deque(pool.submit(job, item) for item in items)
+        while futures:
+            while meanwhile and not wait([futures[0]], 0.2).done:
+                meanwhile()
+            yield futures.popleft().result()
     except BrokenProcessPool:
         raise RuntimeError(f"a process was killed while {doing}; check free memory, and run again") from None
+    except (Exception, KeyboardInterrupt):
+        abort()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from webdataset.writer import default_handlers, encode_based_on_extension1
 
 from ..core.errors import NOT_THE_SAMPLE, Problem, explain, sample_error
-from ..core.extras import need
 from ..storage.tar import split_name
 from .tars import Encoded
 
@@ -51,7 +51,7 @@ ENCODERS = default_handlers | {
     "npy": lambda value: default_handlers["npy"](_array(value)),
     "npz": _npz,
     "pth": lambda value: default_handlers["pth"](_alone(value)),
-    "safetensors": lambda value: need("safetensors.torch", "latents").save(_alone(_by_name(value))),
+    "safetensors": lambda value: safetensors.torch.save(_alone(_by_name(value))),
     "cls": lambda value: str(int(value)).encode(),
 }
 

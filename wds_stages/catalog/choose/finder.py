@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from typing import Any
 
 import numpy as np
@@ -35,10 +34,9 @@ class Finder:
         if not found:
             raise KeyError(f"no sample has the key {key!r}, or where() or join() leaves it out")
         if others := [sample["__url__"] for sample in found if sample["__url__"] != found[0]["__url__"]]:
-            warnings.warn(
-                f"the key {key!r} is in {shown(found[0]['__url__'])}, from which it was taken, and also in "
-                f"{shown(others[0])}; to choose, filter by url first",
-                stacklevel=3,
+            raise ValueError(
+                f"the key {key!r} is in both {shown(found[0]['__url__'])} and {shown(others[0])}; to choose, filter "
+                "by url first"
             )
         return found[0]
 

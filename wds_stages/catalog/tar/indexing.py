@@ -11,11 +11,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import wait as wait_for
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from tqdm import tqdm
@@ -23,7 +22,7 @@ from tqdm import tqdm
 from ...core.errors import OutageError, ShardError
 from ...core.process import usable_cpus
 from ...storage.local import renewing
-from ...storage.parallel import Background, in_parallel
+from ...storage.parallel import in_parallel
 from ...storage.remote import CONNECTIONS
 from ...storage.shard import Shard
 from ...storage.urls import local_path
@@ -31,7 +30,6 @@ from ..columns import Column, read_column
 from .index_store import Found, IndexStore
 from .measuring import Effort, in_child
 
-T = TypeVar("T")
 _MOST_PROCESSES = 16
 # Less than this is indexed before a pool of processes would have started.
 _PARALLEL_BYTES = 32 << 20
@@ -125,8 +123,10 @@ def _by_functions(
         built[at] = build(False, cpus, at)
     for wait, todo in _rounds(built):
         each = min(cpus, -(-2 * cpus // len(todo)))  # few shards get several processes each
-        results = in_parallel(in_child(partial(build, wait, each)), todo, cpus, fork=True)
-        for at, indexed in zip(todo, progress.watching(results) if min(cpus, len(todo)) > 1 else results):
+        results = in_parallel(
+            in_child(partial(build, wait, each)), todo, cpus, fork=True, meanwhile=progress.show, abort=progress.stop
+        )
+        for at, indexed in zip(todo, results):
             built[at] = indexed
     return built
 
@@ -163,16 +163,12 @@ class _Progress:
             self._shown = time.monotonic()
             self._bar.update(max(0.0, float(self._done.sum()) - self._bar.n))
 
-    def watching(self, results: Iterator[T]) -> list[T]:
-        """Gathers them in a thread, so that this one can show progress within shards, and stop their processes."""
-        with Background(1) as pool:
-            gathered = pool.submit(lambda: list(results))
-            while not wait_for([gathered], 0.2).done:
-                self.show()
-            return gathered.result()
+    def stop(self) -> None:
+        self._stopped[0] = 1
 
     def close(self) -> None:
-        self._stopped[0], self._shown = 1, 0.0
+        self.stop()
+        self._shown = 0.0
         self.show()
         self._bar.close()
 

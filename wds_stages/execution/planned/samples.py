@@ -39,9 +39,10 @@ class PlannedSamples:
             samples, numbers = reader.read(int(rows[start]), places, _SAMPLES_AT_ONCE)[0], reader.share.indices[places]
             counts.reading += time.perf_counter() - began
             start += many
-            size = sum(map(len, samples[0].values())) if type(samples[0]) is dict else _BYTES_AT_ONCE
-            many = max(1, min(_SAMPLES_AT_ONCE, 2 * many, _BYTES_AT_ONCE // size))
             self.source.complete(numbers, samples)
+            values = samples[0].values() if type(samples[0]) is dict else ()
+            size = sum(len(value) for value in values if type(value) is bytes) or _BYTES_AT_ONCE
+            many = max(1, min(_SAMPLES_AT_ONCE, 2 * many, _BYTES_AT_ONCE // size))
             notes = self.source.notes(numbers)
             for at, sample in enumerate(samples):
                 counts.batches += 1

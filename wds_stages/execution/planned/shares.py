@@ -25,6 +25,7 @@ from .blocks import Settings, SourceBlocks
 # Shares kept for each rank: the current one, and the one that workers may still be finishing. In an epoch of
 # several there are also the next, and the first, which the main process goes back to.
 _KEPT, _KEPT_OF_SEVERAL = 2, 4
+_LARGE = 50_000  # samples. A smaller plan frees too little to be worth the page faults that follow
 
 
 class Prepared(NamedTuple):
@@ -75,7 +76,8 @@ class Shares:
             if not (folder / "share").exists():
                 stretch, share = self.course(position, world_size, epoch_steps).stretch(position, rank)
                 arrayfile.save(folder / "share", stretch.plain(), {} if share is None else share.arrays())
-                release_freed()
+                if self.settings.source.shards.starts[-1] > _LARGE:
+                    release_freed()
             prepared = _loaded(folder)
             kept = _KEPT if prepared.stretch.steps == prepared.stretch.length else _KEPT_OF_SEVERAL
             for old in sorted(set(root.iterdir()) - {folder}, key=_age)[kept - 1 :]:

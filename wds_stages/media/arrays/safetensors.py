@@ -7,23 +7,23 @@ import json
 import struct
 from collections.abc import Mapping
 
+import safetensors.torch
 import torch
 
 from ...core.errors import Problem
-from ...core.extras import need
 from ...core.file_slice import Encoded
 from .lazy import LazyArray, part
 
 
 def safetensors_bytes(tensors: Mapping[str, torch.Tensor]) -> bytes:
-    data: bytes = need("safetensors.torch", "latents").save({name: each.contiguous() for name, each in tensors.items()})
+    data: bytes = safetensors.torch.save({name: each.contiguous() for name, each in tensors.items()})
     return data
 
 
 def safetensors_tensors(data: Encoded) -> dict[str, torch.Tensor]:
     try:
-        return dict(need("safetensors.torch", "latents").load(data[:]))
-    except need("safetensors", "latents").SafetensorError as error:
+        return dict(safetensors.torch.load(data[:]))
+    except safetensors.SafetensorError as error:
         raise Problem(f"has a .safetensors file that is damaged or cut short ({error}); write it again") from None
 
 

@@ -16,7 +16,7 @@ from ...core.checks import one_of, whole
 from ...core.factory import Made, factory
 from ...core.shape import Array
 from ..fields import FieldSpec, fields_of
-from ..needs import Needs
+from ..needs import IGNORED, LOSS_MASKS, Needs
 from . import as_tensor, empty_batch, promoted
 from .sequences import (
     Sequential,
@@ -160,6 +160,9 @@ class PadCollate(Made):
                     problem = f"has a {key!r} of length {longest}, over max_length={self.max_length}"
                     raise bad_sample(sample, f"{problem}; raise it, or pass truncate=True")
                 row = row[(slice(self.max_length),) * len(axes)]
+                name = str(key).removesuffix(".npy")
+                if (name == "labels" and (row[1:] == IGNORED).all()) or (name in LOSS_MASKS and not row[1:].any()):
+                    raise bad_sample(sample, f"has no label left once it is cut to {self.max_length}; raise max_length")
             rows[at] = row
             if (own := tuple(row.shape[len(axes) :])) != (others := tuple(rows[known[0]].shape[len(axes) :])):
                 problem = f"has a {key!r} whose axes that are not padded are {own}, while its batch's are {others}"

@@ -67,7 +67,10 @@ class Clip(Frames):
         """Grey frames keep their values, of 16 bits too."""
         for frame in self.frames(numbers):
             grey = len(frame.format.components) == 1 and not frame.format.has_palette
-            yield frame.to_ndarray() if grey else frame.to_ndarray(format="rgb24"), frame_orientation(frame)
+            yield (
+                frame.to_ndarray() if grey else frame.reformat(format="rgb24", threads=1).to_ndarray(),
+                frame_orientation(frame),
+            )
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Any]:
         frames = (
