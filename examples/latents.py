@@ -25,31 +25,18 @@ def encode_text(text):
 
 
 @torch.no_grad()
-def cached(loader):
-    for batch in loader:
-        latents = encode_pictures(batch["image"])
-        # A rank that runs short is given repeats, which must not be written.
-        for row in batch["__real__"].nonzero().flatten().tolist():
-            yield {
-                "__key__": batch["__key__"][row],
-                "latent.pth": latents[row],  # .npy cannot hold bfloat16
-                "text.npy": encode_text(batch["json"]["source"][row]),
-                "json": {"original_size": batch["original_size"][row]},
-            }
-
-
-def cache(photos):
-    if dist.get_rank() == 0:
-        ws.write_shards(photos, "pictures/%06d.tar", overwrite=True)
-    dist.barrier()
+def cache():
+    """Encodes the pictures that have no latents yet, so a job that was killed goes on where it stopped."""
     buckets = ws.AspectBuckets.for_area(192 * 192, step=32)
     stage = ws.bucket_batched(buckets, batch_size=8, transform=ws.fit_image(output="tensor"))
-    loader = ws.WebLoader(ws.IndexedShards("pictures", shuffle=False).decode().compose(stage))
-    ws.write_shards(cached(loader), f"latents.partial/rank{dist.get_rank()}-%06d.tar", max_count=32)
-    dist.barrier()
-    if dist.get_rank() == 0:  # so that a cache that some rank did not finish is never trained on
-        Path("latents.partial").rename("latents")
-    dist.barrier()
+    with ws.Writer("latents/%06d.tar", max_count=32) as out:
+        for batch in ws.WebLoader(out.remaining(ws.IndexedShards("pictures")).decode().compose(stage)):
+            results = {
+                "latent.pth": encode_pictures(batch["image"]),  # .npy cannot hold bfloat16
+                "text.npy": [encode_text(text) for text in batch["json"]["source"]],
+                "json": {"original_size": batch["original_size"]},
+            }
+            out.write(batch, results)
 
 
 class Denoiser(torch.nn.Module):
@@ -88,7 +75,10 @@ def train():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    if not Path("latents").exists():
-        cache(sys.argv[1])
+    if dist.get_rank() == 0 and not any(Path("pictures").glob("*.tar")):
+        ws.write_shards(sys.argv[1], "pictures/%06d.tar")
+    dist.barrier()
+    cache()
+    dist.barrier()  # all ranks have finished their shards
     train()
     dist.destroy_process_group()

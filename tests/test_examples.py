@@ -49,7 +49,7 @@ def test_multiscale_training_learns(folder):
 def test_latents_are_cached_once_by_two_ranks_and_trained_on(tmp_path):
     output = torchrun(2, EXAMPLES / "latents.py", shared("data/photos"), cwd=tmp_path)
     assert falls(output) and output.count("on 240 latents") == 3
-    assert {path.name[:5] for path in tmp_path.glob("latents/*.wsidx")} == {"rank0", "rank1"}
+    assert len([*tmp_path.glob("latents/*.wsidx")]) == len([*tmp_path.glob("latents/*.tar")]) == 8
     keys = [sample["__key__"] for sample in read_streamed(tmp_path.glob("latents/*.tar"))]
     assert len(keys) == len(set(keys)) == 240
 

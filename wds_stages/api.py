@@ -41,6 +41,7 @@ from .training.dry_run import plan_report
 from .training.loader import WebLoader
 from .training.sampler import PlannedBatchSampler
 from .training.weights import loss_weight, scaled_lr
+from .writer.results import Writer
 from .writer.shards import write_shards
 
 __all__ = [
@@ -65,6 +66,7 @@ __all__ = [
     "Step",
     "VideoBuckets",
     "WebLoader",
+    "Writer",
     "batched",
     "bucket_batched",
     "chain",

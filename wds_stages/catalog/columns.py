@@ -168,7 +168,7 @@ class Computed(Column):
         try:
             if not (isinstance(record, Mapping) and all(isinstance(n, str) and n and n[:2] != "__" for n in record)):
                 raise TypeError(f"it returned {str(record)[:100]}")
-            return {name: json.dumps(value, default=_listed) for name, value in record.items()}
+            return {name: json.dumps(value, default=listed) for name, value in record.items()}
         except (TypeError, ValueError, RecursionError) as error:
             raise SetupError(
                 "compute's function must return a dict from column names to numbers, text, lists or arrays, as in "
@@ -176,7 +176,8 @@ class Computed(Column):
             ) from None
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
+    """An array or a tensor as JSON can hold it."""
     if isinstance(value, (np.ndarray, np.generic, torch.Tensor)):
         return value.tolist()
     raise TypeError(f"it holds a value of type {type(value).__name__}")

@@ -123,6 +123,15 @@ class Source(ABC):
         self.shards.load([request.measure] if request.measure else [])
         return int(self.shards.starts[-1])
 
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether an epoch without a usable sample is a job that is done, and not a mistake."""
+        return any(leaf.source is not self and leaf.source.may_be_empty for leaf in self.leaves())
+
+    def stand_ins(self) -> Array:
+        """The storage numbers of a few samples outside its blocks, to repeat when all those inside fail."""
+        return np.empty(0, np.int64)
+
     def rotates(self, request: Request) -> bool:
         """Whether its blocks hold other samples in each epoch."""
         return False
@@ -241,6 +250,13 @@ class Wrapper(Source):
 
     def extent(self, request: Request) -> int:
         return self.inner.extent(request)
+
+    @property
+    def may_be_empty(self) -> bool:
+        return self.inner.may_be_empty
+
+    def stand_ins(self) -> Array:
+        return self.inner.stand_ins()
 
     @property
     def joined(self) -> Sequence[str]:

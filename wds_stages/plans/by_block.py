@@ -59,7 +59,7 @@ class BlockCourse:
                 legs[-1] = checked(legs[-1], plan.checksum(), start < len(plan))
                 share, planned, dropped = plan.share(rank, start), len(plan), plan.dropped
         except NothingLeftError as error:
-            if not (done or any(counts)):
+            if not (done or any(counts) or (self.blocks.may_be_empty and not error.dropped)):
                 if len(order) > 1 and error.dropped:
                     raise ValueError(f"in each of {len(order)} blocks, {error}, or raise block_size") from None
                 raise

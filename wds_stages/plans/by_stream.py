@@ -40,6 +40,9 @@ class StreamCourse:
     def stretch(self, position: Position, rank: int) -> tuple[Stretch, Share | None]:
         legs, rules, resized = legs_and_rules(position, self.rule, self.world_size)
         total, ranks = int(self.blocks.counts().sum()), self.world_size
+        if not total:  # only a source that may be empty gets this far
+            here = replace(position, legs=tuple(legs), recipe=self.blocks.recipe)
+            return Stretch(here, 0, 0, 0, None, Position(position.epoch + 1, position.first_step)), None
         if self.epoch_steps is None:
             epoch, done, first = position.epoch, position.steps, position.first_step
             origin = first = (self.rule.first_step(self.blocks, ranks, epoch) or 0) if first is None else first

@@ -26,6 +26,7 @@ class Blocks(Protocol):
     recipe: Recipe
     seed: int
     shuffle: Shuffle
+    may_be_empty: bool  # an epoch of no steps is then no mistake
 
     def population(self, block: int, epoch: int) -> Population: ...
 

@@ -92,6 +92,8 @@ def population_of(
 class _OneBlock:
     """A population as `Blocks`."""
 
+    may_be_empty = False
+
     def __init__(self, population: Population, refuse: Refuse) -> None:
         self._population, self._refuse = population, refuse
         self.recipe, self.seed, self.shuffle = population.recipe, population.seed, population.shuffle

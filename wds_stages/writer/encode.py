@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ import safetensors.torch
 import torch
 from webdataset.writer import default_handlers, encode_based_on_extension1
 
+from ..catalog.columns import listed
 from ..core.errors import NOT_THE_SAMPLE, Problem, explain, sample_error
 from ..storage.tar import split_name
 from .tars import Encoded
@@ -47,7 +49,13 @@ def _npz(value: Any) -> bytes:
     return out.getvalue()
 
 
+def _json(value: Any) -> bytes:
+    return json.dumps(value, default=listed).encode()
+
+
 ENCODERS = default_handlers | {
+    "json": _json,
+    "jsn": _json,
     "npy": lambda value: default_handlers["npy"](_array(value)),
     "npz": _npz,
     "pth": lambda value: default_handlers["pth"](_alone(value)),

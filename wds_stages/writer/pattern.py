@@ -26,6 +26,9 @@ class Pattern:
             raise self._ambiguous()
         return self.path.name % number
 
+    def number(self, name: str) -> int:
+        return int(self._numbered.sub(r"\1", name))
+
     def fits(self, name: str) -> bool:
         """Whether a write with this pattern may have made a shard of this name."""
         found = self._numbered.fullmatch(name)

@@ -77,14 +77,14 @@ class Tars:
             except BaseException:
                 self._swap.finish()
                 raise
-        _index(self.written.shards)
+        index_written(self.written.shards)
 
     def finish(self) -> list[Path]:
         """Ends a write that was stopped, and gives the shards that there are then."""
         with self._locked():
             self._recover()
             shards = [self.pattern.folder / name for name in self.pattern.existing()]
-        _index(shards)
+        index_written(shards)
         return shards
 
     def pack(self, samples: Iterator[Encoded], most_count: int, most_bytes: int) -> None:
@@ -113,10 +113,14 @@ class Tars:
 
     def _recover(self) -> bool:
         """Clears away what a killed write left. Gives whether it had got as far as its swap, which is then finished."""
-        for name in os.listdir(self.pattern.folder):
-            if (left := _LEFT_OVER.fullmatch(name)) and self.pattern.fits(left[1]):
-                (self.pattern.folder / name).unlink(missing_ok=True)
+        remove_left_overs(self.pattern)
         return self._swap.finish()
+
+
+def remove_left_overs(pattern: Pattern) -> None:
+    for name in os.listdir(pattern.folder):
+        if (left := _LEFT_OVER.fullmatch(name)) and pattern.fits(left[1]):
+            (pattern.folder / name).unlink(missing_ok=True)
 
 
 def add_sample(file: BinaryIO, key: str, fields: Mapping[str, bytes]) -> None:
@@ -134,7 +138,7 @@ def end_tar(file: BinaryIO) -> int:
     return file.tell()
 
 
-def _index(shards: Sequence[Path]) -> None:
+def index_written(shards: Sequence[Path]) -> None:
     for indexed in index_shards([*map(str, shards)], IndexStore(None, {}), DEFAULT_COLUMNS, read=False):
         for error in indexed.errors:
             raise error

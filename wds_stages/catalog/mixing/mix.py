@@ -70,6 +70,10 @@ class Mix(Source):
     def rotates(self, request: Request) -> bool:
         return any(passes % 1 for passes in self._worked_out(request).passes)
 
+    def stand_ins(self) -> Array:
+        firsts = self.shards.firsts
+        return np.concatenate([leaf.source.stand_ins() + first for leaf, first in zip(self._leaves, firsts)])
+
     def leaves(self) -> Sequence[Leaf]:
         return self._leaves
 

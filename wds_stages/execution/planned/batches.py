@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -125,6 +126,7 @@ class PlannedBatches:
                 share.indices[ranges(share.bounds[same], np.diff(share.bounds)[same])][:_STAND_INS],
                 share.spares[pool + 1 :].ravel(),
                 share.spares[:pool][::-1].ravel(),
+                self._others,
             ]
         )
         shuffle = int(share.shuffles[share.bounds[row]])
@@ -149,6 +151,10 @@ class PlannedBatches:
             f"sample {reader.name(int(share.indices[share.bounds[row]]))} and all its batch failed, and so did "
             "every sample tried in their place; check the data and the transform"
         )
+
+    @functools.cached_property
+    def _others(self) -> Array:
+        return self._source.stand_ins()
 
     def _frame_for(self, sample: Any, frame: Frame) -> tuple[Frame, Use]:
         """For a batch of repeats of this sample, or of its first piece. A picture takes the failed batch's shape."""

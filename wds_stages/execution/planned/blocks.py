@@ -67,6 +67,7 @@ class SourceBlocks:
     def __init__(self, settings: Settings, recipe: Recipe) -> None:
         self.settings, self.recipe = settings.of_planner(recipe.planner), recipe
         self.seed, self.shuffle = settings.seed, settings.shuffle
+        self.may_be_empty = settings.source.may_be_empty
         self._held: tuple[int, Population] | None = None
         self._skipped: dict[int, set[int]] = {}
         self._chosen: dict[int, Array] = {}  # for each block: how many the filters let through, and a sum of them
@@ -93,7 +94,7 @@ class SourceBlocks:
         population = replace(population, seed=self.seed, shuffle=self.shuffle, recipe=self.recipe, block=block)
         population = planners.population_of(population)
         if self.recipe.blocks == 1:
-            if not len(population):
+            if not len(population) and not self.may_be_empty:
                 raise self._none_left(f"; the first {problems[min(problems)]}" if problems else _LOOSEN)
             self._held = epoch, population
         return population
@@ -111,7 +112,7 @@ class SourceBlocks:
     def tallies(self) -> list[Tally]:
         if self._tallies is None:
             tallies = self._kept().gather(self._tally)
-            if not any(tally["members"][0] for tally in tallies):
+            if not any(tally["members"][0] for tally in tallies) and not self.may_be_empty:
                 raise self._none_left(f"{_LOOSEN}, or mend what the handler was told of")
             self._tallies = tallies
         return self._tallies

@@ -268,7 +268,8 @@ class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # t
                 ) from stop.__cause__
             if stage is None:
                 return
-        skips.failures.finish()
+        if not self.source.may_be_empty:
+            skips.failures.finish()
 
     def _over(self: Dataset, source: Source) -> Dataset:
         """This dataset with another source."""
