@@ -40,6 +40,7 @@ def write_real(data, folder):
         "duration": rng.choice(speech.length.clip(max=30), count),
         "score": rng.uniform(0, 10, count).round(3),
         "label": rng.integers(1000, size=count),
+        "part": rng.integers(10, size=count),
     }
     rows = zip(*(column.tolist() for column in columns.values()))
     folder.mkdir(parents=True)
@@ -51,7 +52,7 @@ def write_real(data, folder):
                 info.size = len(text)
                 file.write(info.tobuf(tarfile.USTAR_FORMAT) + text.ljust(tarfile.BLOCKSIZE, b"\0"))
             file.write(bytes(2 * tarfile.BLOCKSIZE))
-    kept = [KEYS, Measure(SIDES, "picture"), Measure(SECONDS, "length"), JsonField("score"), JsonField("label")]
+    kept = [KEYS, Measure(SIDES, "picture"), Measure(SECONDS, "length"), *map(JsonField, ("score", "label", "part"))]
     return build_manifest(urls, str(folder / "real.wsset"), IndexStore.at(None), kept).url
 
 

@@ -39,8 +39,22 @@ STAGES = {
 }
 
 
+ARRANGED = {
+    "aspect buckets": {
+        "Same": lambda: ws.bucket_batched(ws.AspectBuckets.sdxl(), batch_size=16, size=SIDES, arrange=ws.Same("part")),
+    },
+    "batched": {"Groups": lambda: ws.batched(16, arrange=ws.Groups("label", 4))},
+}
+MIXES = {"a mix": {}, "phases": {"phases": [(9e7, [8, 1]), (1e7, [1, 1])]}}
+
+
 def loader_of(manifest, stage, ranks=RANKS):
-    return ws.WebLoader(ws.IndexedShards(manifest, rank=RANK % ranks, world_size=ranks).compose(STAGES[stage]()))
+    """`stage` may end in the name of an arrangement or of a mix, after a slash."""
+    stage, _, more = stage.partition("/")
+    dataset = ws.IndexedShards(manifest, rank=RANK % ranks, world_size=ranks)
+    if more in MIXES:
+        dataset = ws.mix({"a": dataset.where("part < 9"), "b": dataset.where("part = 9")}, **MIXES[more])
+    return ws.WebLoader(dataset.compose(ARRANGED.get(stage, {}).get(more, STAGES[stage])()))
 
 
 def length(manifest, stage):
@@ -59,7 +73,7 @@ def keep_counts(manifest, stage, places):
     blocks = loader_of(manifest, stage).source.shares.blocks()
     order = block_order(blocks, 0).tolist()
     counted = {order[place]: blocks._tally(order[place]) for place in places}
-    with mock.patch.object(SourceBlocks, "_tally", lambda _, block: counted.get(block, counted[order[0]])):
+    with mock.patch.object(SourceBlocks, "_tally", lambda _, block, epoch: counted.get(block, counted[order[0]])):
         return np.take(blocks.steps(RANKS), order)
 
 
@@ -116,6 +130,15 @@ def billion(manifest, stage, sorting):
     show(f"{stage}, a billion: peak MB", max(peaks), ".0f", most=500, note=note)
 
 
+def added(manifest, stage, more, without):
+    """A start with kept counts. A mix's are made here in full, so it runs on the manifest of 100 million."""
+    names = [f"{stage}/{more}", f"{stage}/{without}"]
+    for name in names:
+        length(manifest, name) if more in MIXES else keep_counts(manifest, name, [0])
+    own, plain = np.median([[afresh(batches, manifest, name)[0] for name in names] for _ in range(3)], axis=0)
+    show(f"{stage}: first batch with {more} over without", own / plain, most=2, note=f"{own:.2f} s, {plain:.2f} s")
+
+
 def requests(manifests, stage, scratch):
     counts = []
     for manifest in map(Path, manifests):
@@ -139,3 +162,6 @@ def measure(manifests, scratch, stages=STAGES):
         growth(manifests[:2], stage)
         billion(manifests[2], stage, sorting)
         requests(manifests, stage, scratch)
+        for more in ARRANGED.get(stage, ()):
+            added(manifests[2], stage, more, "")
+    added(manifests[1], "aspect buckets", "phases", "a mix")

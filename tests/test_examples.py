@@ -65,3 +65,10 @@ def test_photos_packed_as_patches_train_a_vit(tmp_path):
     output = run(EXAMPLES / "train_patches.py", shared("data/photos"), cwd=tmp_path, warm=True)
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+) on 240 pictures; 9\d% of slots", output)]
     assert len(losses) == 3 and losses[-1] < 1.5  # guessing among the 5 classes gives 1.61
+
+
+def test_reweighting_follows_the_loss_and_repeats_nothing(tmp_path):
+    output = run(EXAMPLES / "reweight.py", cwd=tmp_path, warm=True)
+    hard = [int(share) for share in re.findall(r"hard (\d+)%", output)]
+    assert 45 <= hard[0] <= 55 and hard[-1] > 80
+    assert re.search(r"\n(\d{4}) samples, \1 distinct", output)

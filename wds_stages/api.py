@@ -20,6 +20,7 @@ from .media.collate.patches import patch_collate
 from .media.image.transform import fit_image
 from .media.needs import chain
 from .media.video.transform import fit_video
+from .rules.arrange import Groups, Quota, Same
 from .rules.buckets.aspect import AspectBuckets
 from .rules.buckets.assign import Buckets
 from .rules.buckets.exact import ExactBuckets
@@ -50,6 +51,7 @@ __all__ = [
     "Count",
     "DataModule",
     "ExactBuckets",
+    "Groups",
     "IndexedShards",
     "LengthBuckets",
     "MultiScale",
@@ -57,6 +59,8 @@ __all__ = [
     "PatchGrid",
     "PlannedBatchSampler",
     "Progressive",
+    "Quota",
+    "Same",
     "SampleError",
     "Schedule",
     "Seconds",

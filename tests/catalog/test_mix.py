@@ -195,16 +195,6 @@ def test_a_bad_sample_reaches_the_handler_once_and_takes_no_turns(tmp_path):
     assert sorted(error.key for error in errors) == ["0008", "0009"]
 
 
-def test_other_weights_load_at_an_epochs_end_only(urls):
-    loader = ws.WebLoader(mixed(urls, weights=[1, 1, 1]).compose(ws.batched(500)))
-    other = ws.WebLoader(mixed(urls, block_size=700, weights=[5, 0, 1]).compose(ws.batched(500)))
-    middle, *_, end = (loader.state_dict() for _ in loader)
-    with pytest.raises(ValueError, match="the mix's amounts"):
-        other.load_state_dict(middle)
-    other.load_state_dict(end)
-    assert (other.epoch, set(shares(real(other)))) == (1, {"a", "c"})
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -219,6 +209,14 @@ def test_other_weights_load_at_an_epochs_end_only(urls):
         ({"repeats": 2, "total": 5}, "remove total"),
         ({"by": "tokens"}, "by must be"),
         ({"repeats": 1e12}, "lower repeats"),
+        ({"total": 1e12}, r"asks for 1e\+12 samples an epoch, of 2,600"),
+        ({"total": 0.2}, "raise repeats or total"),
+        ({"phases": [(9, {"a": 1}), (1e300, {"b": 1})]}, "phase 1 of the mix asks for"),
+        ({"phases": [(9, {"a": 1}), (9, {"z": 1})]}, "weights of phase 1 names the part 'z'"),
+        ({"phases": [(0, {"a": 1})]}, "total of phase 0"),
+        ({"phases": [{"a": 1}]}, "phase 0 must be a pair"),
+        ({"phases": []}, "phases must be a list"),
+        ({"phases": [(9, [1, 1])], "total": 5}, "phases give each epoch's total"),
     ],
 )
 def test_bad_amounts_are_refused_by_name(urls, options, message):

@@ -50,3 +50,12 @@ def test_a_join_on_the_shard_and_the_key(folders, capsys, tmp_path):
     (table := tmp_path / "t.csv").write_text("shard,key,n\na/part-000.tar,0001,1\nb/part-000.tar,0001,2\n")
     options = ["--join", str(table), "--missing=drop", "--buckets=length:9"]
     assert plan(capsys, *folders, *options, "--on=shard,key", "--to=url,key", "--where=n = 2")["samples"] == 1
+
+
+def test_phases(folders, capsys):
+    named = [f"{name}={folder}" for name, folder in zip("ab", folders)]
+    report = plan(capsys, *named, "--phase", "60:3,1", "--phase", "2e1: b=1")
+    assert [phase["parts"]["a"]["real_share"] for phase in report["phases"]] == [0.75, 0]
+    assert report["steps"] == report["phases"][0]["steps"] > report["phases"][1]["steps"]
+    assert main(["plan", *named, "--phase", "3,1"]) == 1
+    assert "--phase takes a total and weights" in capsys.readouterr().err

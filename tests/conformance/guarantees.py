@@ -102,7 +102,8 @@ def check_epochs(pipeline, loaders):
     first, states = run_epoch(loaders)
     stats = sum((Counter(loader.stats() | {"parts": 0}) for loader in loaders), Counter())
     second, _ = run_epoch(loaders)
-    assert len(first[0]) == len(second[0]) or not pipeline.rule.same_length, "the epochs differ in length"
+    same = pipeline.rule.same_length and not pipeline.source.phased
+    assert len(first[0]) == len(second[0]) or not same, "the epochs differ in length"
     epochs = [[batch for rank in ranks for batch in rank] for ranks in (first, second)]
     check_budget(pipeline, epochs[0] + epochs[1])
     check_counts(pipeline, epochs[0])

@@ -29,6 +29,7 @@ class RuleLine:
     uses: Callable = lambda row: 1  # the real uses of a sample (its pieces or tiers) for each time that it is asked for
     same_length: bool = True  # False where the schedule itself asks for other batch sizes in later epochs
     endless: bool = False  # it runs for a number of steps, over the data's end
+    streams: bool = True
     balance: float = 1.1  # the most that the dearest rank of a step spends over the mean, on average
 
 
@@ -41,6 +42,7 @@ class SourceLine:
 
     make: Callable
     asked: Callable = lambda row: row.part == "a"
+    phased: bool = False  # its first epoch is a phase of its own
     at_home: float = 0.8  # the least share of its samples that a rank reads from its own half of the shards
 
 
@@ -115,6 +117,8 @@ RULES = {
     "progressive": RuleLine(partial(schedule, GROWING), given, 768, same_length=False),
     "own schedule": RuleLine(partial(schedule, outside.Growing()), count, 4, same_length=False),
     "multigrid": RuleLine(partial(ws.multigrid_batched, MULTIGRID, transform=drawn), count, 16, endless=True),
+    "same value": RuleLine(partial(by_length, budget=130, arrange=ws.Same("lang")), tokens, 130, streams=False),
+    "groups": RuleLine(partial(ws.batched, 4, arrange=ws.Groups("cls", 2), transform=drawn), count, 4, streams=False),
     "own rule": RuleLine(partial(outside.parity_batched, 4, transform=drawn, **TOKENS), count, 4),
 }
 
@@ -138,6 +142,13 @@ def by_score(shards):
 def mixed(data, **options):
     parts = {"a": by_score(plain(data)), "b": ws.IndexedShards(data.b)}
     return ws.mix(parts, repeats={"a": 0.5, "b": 1.5}, **options)
+
+
+def in_phases(data, **options):
+    """Its two phases ask for as much, in other words."""
+    parts = {"a": in_blocks(data), "b": ws.IndexedShards(data.b)}
+    total = len(data.rows) * 5 / 6
+    return ws.mix(parts, phases=[(total, {"a": 3, "b": 2}), (total, {"a": 0.6, "b": 0.4})], **options)
 
 
 def nested_in_blocks(data, **options):
@@ -183,6 +194,7 @@ SOURCES = {
     "mix of mixes in blocks": SourceLine(
         nested_in_blocks, lambda row: 2 if row.part == "b" else 0.5 * good(row), at_home=0.6
     ),
+    "phases in blocks": SourceLine(in_phases, lambda row: 0.75 if row.part == "a" else 1, True, at_home=0.6),
     "filtered": SourceLine(lambda data, **options: by_score(plain(data, **options)), good),
     "many blocks": SourceLine(in_blocks, at_home=0.6),
     "filtered blocks": SourceLine(lambda data, **options: by_score(in_blocks(data, **options)), good, at_home=0.6),

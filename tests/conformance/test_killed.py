@@ -34,7 +34,7 @@ from tests.helpers import (
 )
 from wds_stages.cli.main import main
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(never seen|repeats|more than was asked)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(never seen|repeats)")
 SCRIPT = ROOT / "tests/scripts/killed.py"
 
 
@@ -46,7 +46,7 @@ def logged(folder, world_size):
                 yield pickle.load(log)
 
 
-def killed_and_finished(folder, dataset):
+def killed_and_finished(folder, dataset, goes_on_at=9):
     """The batches that the final model has learnt from, and the checkpoint. `dataset()` is called on each rank."""
     (folder / "dataset.pickle").write_bytes(cloudpickle.dumps(dataset))
     output = torchrun(2, SCRIPT, folder, 10, succeeds=False)
@@ -55,7 +55,7 @@ def killed_and_finished(folder, dataset):
     assert state["steps"] == 8 and max(step for step, _ in before) >= 10
     torchrun(3, SCRIPT, folder)
     after = list(logged(folder, 3))
-    assert min(step for step, _ in after) == 9
+    assert min(step for step, _ in after) == goes_on_at
     return [batch for step, batch in before if step <= 8] + [batch for _, batch in after], state
 
 
@@ -128,23 +128,50 @@ def test_a_mix_of_three_real_datasets(pictures, tmp_path):
         assert caption == (f"a view, {key}" if part == "views" else None)
 
 
-def test_a_packed_mix_of_two_text_datasets(tmp_path):
+def texts(tmp_path, names):
     """The lengths are real, and no two tokens are the same."""
     urls, documents, first = {}, [], 1
-    for name in ("gsm8k", "dolly"):
+    for name in names:
         lengths = size_table(f"text_{name}").columns()[2][:200].astype(int)
         own = np.split(np.arange(first, first + lengths.sum()), np.cumsum(lengths)[:-1])
         urls[name] = write_samples(tmp_path / name, [{"input_ids.npy": npy(tokens)} for tokens in own], 4)
         documents, first = documents + own, first + lengths.sum()
     assert max(map(len, documents)) > 512
+    return urls, documents, first
+
+
+def real_tokens(batches):
+    return torch.cat([b["input_ids"][(b["seq_idx"] >= 0) & b["__real__"][b["seq_idx"]]] for b in batches]).tolist()
+
+
+def test_a_packed_mix_goes_on_with_a_third_part_and_new_weights(tmp_path):
+    urls, *_ = texts(tmp_path, ("gsm8k", "dolly", "wikipedia_bert"))
+
+    def dataset():
+        weights = {"gsm8k": 1, "dolly": 1} if torch.distributed.get_world_size() == 2 else dict(zip(urls, (1, 2, 2)))
+        parts = {name: ws.IndexedShards(urls[name]) for name in weights}
+        stage = ws.pack_batched(512, rows=2, overlong="split")
+        return ws.mix(parts, weights=weights, by="length", total=45_000).compose(stage)
+
+    batches, _ = killed_and_finished(tmp_path, dataset, goes_on_at=1)
+    before, after = batches[:16], batches[16:]
+    assert len(given := real_tokens(batches)) == len(set(given))
+    lengths = Counter()
+    for part, (start, stop) in zip(real(after, "__source__"), real(after, "__span__")):
+        lengths[part] += stop - start
+    assert lengths == pytest.approx({"gsm8k": 9000, "dolly": 18_000, "wikipedia_bert": 18_000}, abs=450)
+    assert set(real(before, "__source__")) == {"gsm8k", "dolly"}
+
+
+def test_a_packed_mix_of_two_text_datasets(tmp_path):
+    urls, documents, first = texts(tmp_path, ("gsm8k", "dolly"))
 
     def dataset():
         stage = ws.pack_batched(512, rows=2, overlong="split", collate=ws.pack_collate())
         return ws.mix({name: ws.IndexedShards(shards) for name, shards in urls.items()}).compose(stage)
 
     batches, _ = killed_and_finished(tmp_path, dataset)
-    given = torch.cat([b["input_ids"][(b["seq_idx"] >= 0) & b["__real__"][b["seq_idx"]]] for b in batches])
-    assert sorted(given.tolist()) == list(range(1, first))
+    assert sorted(real_tokens(batches)) == list(range(1, first))
     targets = torch.cat([batch["labels"][batch["labels"] != -100] for batch in batches])
     starts = {token for tokens in documents for token in tokens[::512].tolist()}
     assert sorted(targets.tolist()) == [token for token in range(1, first) if token not in starts]

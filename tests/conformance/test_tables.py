@@ -1,5 +1,6 @@
 """Every rule on every source keeps the five guarantees, and every rule also runs on a stream."""
 
+import contextlib
 import pickle
 import zlib
 from collections import Counter
@@ -14,9 +15,9 @@ from tests.conformance.guarantees import Pipeline, essence, real
 from tests.conformance.tables import RULES, SOURCES
 from tests.helpers import streamed
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(never seen|repeats|more than was asked)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(never seen|repeats)")
 REMAINDERS = ("partial", "pad", "drop")
-FINITE = [name for name, line in RULES.items() if not line.endless]
+FINITE = [name for name, line in RULES.items() if line.streams and not line.endless]
 # Each line once, for the checks that take too long to make on every pair.
 EACH_LINE = [(rule, "plain") for rule in RULES] + [("length edges", source) for source in list(SOURCES)[1:]]
 
@@ -25,7 +26,9 @@ EACH_LINE = [(rule, "plain") for rule in RULES] + [("length edges", source) for 
 @pytest.mark.parametrize("rule", RULES)
 def test_every_pair(rule, source, small):
     remainder = REMAINDERS[zlib.crc32(f"{rule} {source}".encode()) % 2]
-    guarantees.check_all(Pipeline(small, RULES[rule], SOURCES[source], {"remainder": remainder}))
+    refused = RULES[rule].endless and SOURCES[source].phased
+    with pytest.raises(ValueError, match="a phase is an epoch") if refused else contextlib.nullcontext():
+        guarantees.check_all(Pipeline(small, RULES[rule], SOURCES[source], {"remainder": remainder}))
 
 
 @pytest.mark.parametrize("remainder", REMAINDERS)

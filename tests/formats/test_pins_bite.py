@@ -61,7 +61,7 @@ CONSTANTS_2 = [
     ("plans.evenness", {"_GOLDEN": 0.6}, "mix by length", 0),
     ("rules.lengths", {"_GRAIN": 1 / 900}, "large dense bands in blocks", 0),
     ("rules.buckets.assign", {"_PROBES": 3}, "own buckets that draw", 0),
-    ("catalog.mixing.quotas", {"_GROUP": 4}, "mix by length", 0),
+    ("compat.mix_2", {"_GROUP": 4}, "mix by length", 0),
 ]
 LABELS_2 = [
     ("turns", "batched on a mix in blocks"),

@@ -9,6 +9,7 @@ import pytest
 
 import wds_stages as ws
 from tests.formats import pinned, pinned_2, pinned_steps
+from wds_stages.plans.position import Position
 
 STORED = Path(__file__).parent / "version-2"
 STATES = json.loads((STORED / "states.json").read_text())
@@ -59,5 +60,7 @@ def test_pickled_stages_transforms_and_collates_give_the_same_batches(saved_agai
 def test_kept_counts_give_the_length(name, pinned_data, tmp_path):
     kept = set(shutil.copytree(STORED / "counts", tmp_path / "counts").iterdir())
     dataset = pinned_2.counted()[name](pinned_data("small"), tmp_path)
-    assert len(dataset) == json.loads((STORED / "counts.json").read_text())[name]
+    # A mix's serve the states of their own release, since a part's samples now take turns otherwise.
+    start = Position(recipe=dataset.shares.blocks(planner=2).recipe) if name == "mix" else Position()
+    assert dataset.prepare(start).stretch.length == json.loads((STORED / "counts.json").read_text())[name]
     assert set((tmp_path / "counts").iterdir()) == kept, "it counted again"

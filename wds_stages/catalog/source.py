@@ -7,17 +7,22 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from ..core.shape import Array, Sizes
 from ..media.paths import json_value
-from ..plans.population import Population
+from ..plans.population import BLOCK_SIZE, Population
+from ..plans.position import Outset
 from ..sizing.measure import Measure
 from .columns import Column
+from .tar.reader import Reader
 from .tar.shard_list import ShardList
 from .values import ListValues, Problems, Values
+
+if TYPE_CHECKING:
+    from .mixing.supply import Supply
 
 # One of webdataset's steps, such as `.decode()`.
 Pipe: TypeAlias = Callable[[Iterator[Any]], Iterable[Any]]
@@ -40,6 +45,13 @@ class Request:
     strata: Callable[[Sizes], Array]
     epoch: int = 0
     used_length: float = math.inf  # of a longer sample, the rule uses only this much
+    # The rest is for mixes.
+    kind: str = ""  # of the rule, which settles the pieces that it cuts
+    key: Any = "any rule"  # its `tally_key`
+    by_part: bool = False  # it wants each row's part as the mark "value"
+    block_size: int = BLOCK_SIZE
+    shuffled: bool = True
+    outset: Outset | None = None
 
     @classmethod
     def bare(cls) -> Request:
@@ -82,6 +94,7 @@ class Leaf(NamedTuple):
     name: Any
     source: Source
     pipes: tuple[Pipe, ...] = ()
+    seeds: tuple[int, ...] = ()  # those that were given to the parts that hold it
 
 
 class Source(ABC):
@@ -132,14 +145,28 @@ class Source(ABC):
         """The storage numbers of a few samples outside its blocks, to repeat when all those inside fail."""
         return np.empty(0, np.int64)
 
-    def rotates(self, request: Request) -> bool:
-        """Whether its blocks hold other samples in each epoch."""
-        return False
+    def turn(self, request: Request) -> Any:
+        """A plain value that is the same for all the epochs in which its blocks hold the same samples."""
+        return None
+
+    @property
+    def steady_from(self) -> int:
+        """The epoch from which every epoch asks for as much."""
+        return 0
+
+    @property
+    def seeds(self) -> Sequence[int]:
+        """Those of its parts, which go into its shuffle."""
+        return ()
+
+    def supply(self, request: Request) -> Supply | None:
+        """For a mix, what its parts give to each epoch."""
+        return None
 
     def leaves(self) -> Sequence[Leaf]:
         return [Leaf(None, self)]
 
-    def leaf_passes(self, sizes: Array) -> list[float]:
+    def leaf_passes(self, sizes: Array, epoch: int) -> list[float]:
         """How often an epoch goes over each leaf, from the leaves' sizes as rows of (samples, length)."""
         return [1.0]
 
@@ -151,7 +178,7 @@ class Source(ABC):
         """Its form for evaluation, in which each sample comes once."""
         return self
 
-    def epoch_facts(self) -> dict[str, Any]:
+    def epoch_facts(self, request: Request) -> dict[str, Any]:
         """Settings that may change between epochs, but not within one."""
         return {}
 
@@ -207,16 +234,16 @@ class Source(ABC):
         """
         return self
 
+    def keys(self, numbers: Array, reader: Reader) -> list[str]:
+        """Of these samples, from the indexes alone."""
+        return [reader.key_and_url(number)[0] for number in numbers.tolist()]
+
     def pipes(self, number: int) -> Sequence[Pipe]:
         """The steps that apply to this sample alone, before the dataset's own."""
         return ()
 
     def notes(self, numbers: Array) -> dict[str, list[Any]]:
         """What a batch says of each of these samples, besides its key and shard."""
-        return {}
-
-    def shares(self, request: Request, read: Callable[[], Population]) -> dict[Any, dict[str, float]]:
-        """For each part, if it has any: the share that was asked, its share of the block that is `read`, its passes."""
         return {}
 
 

@@ -39,11 +39,14 @@ def add_dataset_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float)
     add("--by", choices=("samples", "length"), default="samples", help="what shares count")
     add("--total", type=float, help="the epoch's size in that unit")
+    add(
+        "--phase", action="append", metavar="TOTAL:W,W,...", help="one epoch's size and weights; repeat it for the next"
+    )
 
 
 def refuse_choosing(arguments: argparse.Namespace) -> None:
     """For a CSV of sizes, in which they would be passed over without a word."""
-    for name in ("where", "join", "group_by", "weights", "repeats", "temperature", "total"):
+    for name in ("where", "join", "group_by", "weights", "repeats", "temperature", "total", "phase"):
         if getattr(arguments, name):
             raise ValueError(f"--{name.replace('_', '-')} needs shards, and a CSV holds only sizes; pass the shards")
 
@@ -52,6 +55,7 @@ def open_dataset(arguments: argparse.Namespace) -> PlannedDataset:
     shuffle = _SHUFFLES[arguments.shuffle]
     amounts = {name: _numbers(name, getattr(arguments, name)) for name in ("weights", "repeats")}
     amounts |= {"temperature": arguments.temperature, "total": arguments.total}
+    amounts["phases"] = arguments.phase and [_phase(text) for text in arguments.phase]
     parts = [_named(text) for text in arguments.shards]
     weighted = any(value is not None for value in amounts.values())
     mixed = any(name != urls for name, urls in parts) or (weighted and not arguments.group_by)
@@ -98,6 +102,14 @@ def _named(text: str) -> tuple[str, str]:
     """A folder may be called lang=en, so a path that exists is never taken for a name."""
     found = re.fullmatch(r"([\w.-]+)=(.+)", text)
     return (found[1], found[2]) if found and not os.path.exists(text.partition("/")[0]) else (text, text)
+
+
+def _phase(text: str) -> tuple[float, Any]:
+    total, _, weights = text.partition(":")
+    try:
+        return float(total), _numbers("phase", weights.strip())
+    except ValueError:
+        raise ValueError(f"--phase takes a total and weights, as 9e9:9,1 or 9e9:web=9,code=1, not {text!r}") from None
 
 
 def _numbers(option: str, text: str | None) -> Any:

@@ -6,16 +6,21 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ..catalog.source import Source
 from ..plans.population import PLANNER, Population
 from ..rules.rule import Rule
 from ..sizing.axis import Axis
-from . import planner_1, planner_2
+from . import mix_2, planner_1, planner_2
 
 
 def rule_of(rule: Rule, planner: int) -> Rule:
     if planner == PLANNER:
         return rule
     return planner_2.rule_of(planner_1.rule_of(rule) if planner == 1 else rule)
+
+
+def source_of(source: Source, planner: int) -> Source:
+    return source if planner == PLANNER else mix_2.source_of(source)
 
 
 def population_of(population: Population) -> Population:

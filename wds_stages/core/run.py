@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,20 +18,20 @@ class Counts:
     skipped: int = 0  # by a handler, or by a step before the stage
     reading: float = 0.0  # seconds
     working: float = 0.0  # seconds, reading included
-    parts: Counter[str] | None = None  # the real samples from each part of a mix
+    # For each part of a mix: its real samples, and their tokens, seconds or frames.
+    parts: dict[Any, list[float]] | None = None
 
     def add(self, other: Counts) -> None:
         for name, value in vars(other).items():
             if value and name != "parts":
                 setattr(self, name, getattr(self, name) + value)
-        if other.parts:
-            self.add_parts(other.parts)
+        for part, (samples, length) in (other.parts or {}).items():
+            self.add_part(part, samples, length)
 
-    def add_parts(self, names: Iterable[Any]) -> None:
-        """Each real sample's part, or a Counter of those."""
-        if self.parts is None:
-            self.parts = Counter()
-        self.parts.update(names)
+    def add_part(self, part: Any, samples: float, length: float) -> None:
+        self.parts = self.parts or {}
+        so_far = self.parts.get(part, (0, 0))
+        self.parts[part] = [so_far[0] + samples, so_far[1] + length]
 
     def take(self) -> Counts:
         """The counts since the last call."""

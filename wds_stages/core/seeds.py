@@ -28,3 +28,9 @@ class _Hashed(ISpawnableSeedSequence):
 def generator(*parts: int | str) -> np.random.Generator:
     """A generator that depends on `parts` alone, the same in every process."""
     return np.random.Generator(np.random.PCG64(_Hashed("\0".join(map(str, parts)))))  # type: ignore[arg-type]
+
+
+def value_code(value: Any) -> int:
+    """A number for a label, such as a class or a part's name, which is the same in every process. 3.0 is 3."""
+    text = f"{int(value)}" if isinstance(value, float) and value.is_integer() else f"{value}"
+    return int.from_bytes(hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=7).digest(), "little")

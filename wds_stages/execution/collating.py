@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Container, Mapping, MutableMapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -34,8 +34,8 @@ class Collating:
         if axis and self._cutting:
             self._cutter = Cutter(axis, keeps_start=self._cutting.choice == "truncate")
 
-    def batch(self, items: Sequence[Item | None], real: int, frame: Frame) -> Any:
-        """Collates items, of which the first `real` are real; or gives NO_BATCH if none is left.
+    def batch(self, items: Sequence[Item | None], real: Container[int], frame: Frame) -> Any:
+        """Collates items, of which those at the places in `real` are real; or gives NO_BATCH if none is left.
 
         Repeats fill the batch, and take the place of each None; in rows, only of those that leave a row empty.
         """
@@ -46,7 +46,7 @@ class Collating:
                 items = self._without(items, real, error)
         return NO_BATCH
 
-    def _without(self, items: Sequence[Item | None], real: int, error: BadSampleError) -> list[Item | None]:
+    def _without(self, items: Sequence[Item | None], real: Container[int], error: BadSampleError) -> list[Item | None]:
         """With None for the sample that the collate cannot take, of which the handler is told."""
         present = [(at, item) for at, item in enumerate(items) if item]
         found = [(at, item) for at, item in present if item.sample is error.sample]
@@ -57,11 +57,11 @@ class Collating:
         at, item = found[0]
         if len(present) == 1 and not self._collate_works:  # then its settings are the likely fault
             raise sample_error(item.key, item.url, error.problem, hint=False) from error.__cause__
-        if at < real:
+        if at in real:
             self._skips.fail(item, error.problem, error.__cause__)
         return [None if place == at else each for place, each in enumerate(items)]
 
-    def _batch(self, items: Sequence[Item | None], real: int, frame: Frame) -> Any:
+    def _batch(self, items: Sequence[Item | None], real: Container[int], frame: Frame) -> Any:
         places, marks, rows = _filled(items, real, frame)
         filled: list[Any] = [items[at] for at in places]
         samples, keys, urls, _, uses, spans = zip(*filled)
@@ -69,7 +69,7 @@ class Collating:
         if uses[0].whole is not None:
             notes["__span__"] = [span or Span.of(use.whole) for span, use in zip(spans, uses)]
         notes.update(__key__=list(keys), __url__=list(urls))
-        frame = frame._replace(rows=rows, notes=notes)
+        frame = frame._replace(rows=rows, notes=notes, used=frame.used and [frame.used[at] for at in places])
         batch = self._collated(list(samples), marks, frame)
         if self._own_collate:
             self._check_own(batch, filled, frame)
@@ -112,7 +112,8 @@ class Collating:
         counts.emitted += real
         counts.repeated += len(marks) - real
         if "__source__" in notes:
-            counts.add_parts(itertools.compress(notes["__source__"], marks))
+            for part, length in itertools.compress(zip(notes["__source__"], frame.used or itertools.repeat(0)), marks):
+                counts.add_part(part, 1, length)
         if not isinstance(batch, (dict, Mapping)):
             return batch
         batch = batch if isinstance(batch, (dict, MutableMapping)) else dict(batch)
@@ -145,11 +146,13 @@ class Collating:
             )
 
 
-def _filled(items: Sequence[Item | None], real: int, frame: Frame) -> tuple[list[int], list[bool], list[int] | None]:
+def _filled(
+    items: Sequence[Item | None], real: Container[int], frame: Frame
+) -> tuple[list[int], list[bool], list[int] | None]:
     """For each sample of the batch: its place among the items, whether it is real, and its row."""
     rows = None if frame.rows is None else list(frame.rows[: frame.total])
     if len(items) == frame.total and all(items):
-        return list(range(frame.total)), [True] * real + [False] * (frame.total - real), rows
+        return list(range(frame.total)), [slot in real for slot in range(frame.total)], rows
     good, slots = [at for at, item in enumerate(items) if item], list(range(frame.total))
     own = [slot % len(items) if items[slot % len(items)] else None for slot in slots]
     if rows is not None:
@@ -157,8 +160,13 @@ def _filled(items: Sequence[Item | None], real: int, frame: Frame) -> tuple[list
         firsts = {rows.index(row) for row in set(rows) - taken}
         slots = [slot for slot in slots if own[slot] is not None or slot in firsts]
         rows = [rows[slot] for slot in slots]
-    places = [good[slot % len(good)] if (place := own[slot]) is None else place for slot in slots]
-    return places, [slot < real and own[slot] is not None for slot in slots], rows
+
+    def stand_in(slot: int) -> int:
+        mates = [at for at in good if frame.runs[at] == frame.runs[slot]] if frame.runs else ()
+        return (mates or good)[slot % len(mates or good)]
+
+    places = [stand_in(slot) if (place := own[slot]) is None else place for slot in slots]
+    return places, [slot in real and own[slot] is not None for slot in slots], rows
 
 
 def _in_rows(samples: list[Any], marks: Sequence[bool], rows: Sequence[int], capacity: float) -> PackedRows:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
 import time
 import uuid
 from collections.abc import Callable
@@ -15,6 +17,12 @@ from .mailbox import Mailbox
 _TOLD = 1024
 
 
+@functools.cache
+def _mailbox(process: int) -> Mailbox:
+    """One for all datasets, since it takes a file handle."""
+    return Mailbox(64 * _TOLD, {})
+
+
 @dataclass
 class _Setting:
     name: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
@@ -25,13 +33,12 @@ class _Setting:
 class Epochs:
     """Follows the latest `set` on itself or on one that it was made from, and then its own passes.
 
-    With `shared`, `set` also reaches workers that are already running. All that are made from one share its mailbox,
-    since each mailbox takes a file handle.
+    With `shared`, `set` also reaches workers that are already running.
     """
 
     def __init__(self, parent: Epochs | None = None, *, shared: bool = False) -> None:
         self._line: tuple[_Setting, ...] = (*(parent._line if parent else ()), _Setting())
-        self._mailbox: Mailbox | None = parent._mailbox if parent else Mailbox(64 * _TOLD, {}) if shared else None
+        self._mailbox: Mailbox | None = parent._mailbox if parent else _mailbox(os.getpid()) if shared else None
         self._passed = (0, 0)  # when passes last moved it, and to which epoch
         self.name = self._line[-1].name
         self.step = 0  # the batches of all passes so far

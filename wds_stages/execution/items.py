@@ -37,6 +37,8 @@ class Frame(NamedTuple):
     rows: Sequence[int] | None = None
     shapes: Sequence[Shape] | None = None
     notes: Mapping[str, Sequence[Any]] | None = None  # what their source says of those samples, by name
+    used: Sequence[float] | None = None  # in a mix, their lengths
+    runs: Sequence[int] | None = None  # in an arranged batch, the run that each belongs to
 
     def shape_at(self, place: int) -> Shape:
         return self.shape if self.shapes is None else self.shapes[place]

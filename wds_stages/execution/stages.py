@@ -24,6 +24,8 @@ from ..media.fields import fields_of
 from ..media.image.transform import fit_image
 from ..media.kinds import kind_of
 from ..media.needs import Collate, Needs, Transform, check_step, needs_of
+from ..rules.arrange import Arrange
+from ..rules.arranged import arranged, one_bucket
 from ..rules.buckets.aspect import AspectBuckets
 from ..rules.buckets.assign import Buckets, measures, measuring
 from ..rules.buckets.length import LengthBuckets
@@ -32,6 +34,7 @@ from ..rules.overlong import CHOICES, Overlong
 from ..rules.overrides import overrides
 from ..rules.packs import MOST_ROWS, PackRule, squared_length
 from ..rules.patch_grid import PatchGrid
+from ..rules.pooled import PooledRule
 from ..rules.rule import Rule
 from ..rules.scheduled import EpochScheduleRule, FixedRule, StepScheduleRule
 from ..rules.schedules.schedule import Schedule
@@ -77,6 +80,7 @@ class Stage(Followed, Made):
         return needs_of(self.transform).opaque or needs_of(self.collate).opaque
 
     def __call__(self, samples: Iterable[Any]) -> Batches:
+        self.rule.check_stream()
         return Batches(self, samples)
 
     def finishing(self, axis: Axis | None, skips: Skips) -> tuple[Transforming, Collating]:
@@ -114,6 +118,7 @@ def evaluation_steps(pipeline: Iterable[Any]) -> list[Any]:
 def batched(
     batch_size: int,
     *,
+    arrange: Arrange | None = None,
     transform: Transform | None = None,
     collate: Collate = dict_collate,
     remainder: str = "partial",
@@ -127,7 +132,10 @@ def batched(
     >>> [batch["x"].tolist() for batch in batched(2)({"x": n} for n in range(3))]
     [[0, 1], [2]]
     """
-    return Stage(FixedRule.of(batch_size, remainder), transform, collate, seed, handler)
+    rule: Rule = FixedRule.of(batch_size, remainder)
+    if arrange is not None:
+        rule = arranged(one_bucket(batch_size, remainder), arrange)
+    return Stage(rule, transform, collate, seed, handler)
 
 
 @factory
@@ -143,6 +151,7 @@ def bucket_batched(
     max_length: float | None = None,
     overlong: str = "error",
     sync: str = "cost",
+    arrange: Arrange | None = None,
     buffer_bytes: int = 512 << 20,
     transform: Transform | None = None,
     collate: Collate = dict_collate,
@@ -165,6 +174,7 @@ def bucket_batched(
             each epoch) or "split". All but the first add `__span__`, each sample's (start, stop).
         sync: when planned, "cost" lets left-over batches of like cost share a step; "shape" gives all ranks
             one shape at every step, with repeats.
+        arrange: when planned, what a batch is made of: `Same`, `Groups` or `Quota`.
         buffer_bytes: when streamed, the most that each worker holds.
         transform: `transform(sample, shape, rng)`, run once a sample's batch is complete.
         remainder: what becomes of a short batch: "partial", "pad" (with marked repeats) or "drop".
@@ -181,7 +191,7 @@ def bucket_batched(
         too_long = _overlong("max_length", max_length, overlong)
     needs = needs_of(transform), needs_of(collate)
     sizing = Sizing.of(size, size_id, measures(buckets), *needs, budget is not None, too_long, **measuring(buckets))
-    rule: Rule
+    rule: PooledRule
     if isinstance(buckets, LengthBuckets) and not overrides(buckets, LengthBuckets, "assign"):
         rule = _length_rule(LengthRule(buckets, capacity, sync, remainder, too_long), sizing)
     elif too_long:
@@ -190,7 +200,8 @@ def bucket_batched(
         rule = EveryTierRule(buckets, capacity, sync, remainder)
     else:
         rule = ShapeRule(buckets, capacity, sync, remainder)
-    return Stage(rule, transform, collate, seed, handler, sizing, whole("buffer_bytes", buffer_bytes))
+    most_bytes = whole("buffer_bytes", buffer_bytes)
+    return Stage(arranged(rule, arrange), transform, collate, seed, handler, sizing, most_bytes)
 
 
 def _length_rule(rule: LengthRule, sizing: Sizing) -> LengthRule:

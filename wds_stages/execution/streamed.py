@@ -161,7 +161,7 @@ class StreamedPass:
                 first, info = ready.items[0], get_worker_info()
                 seed_globals(self._stage.seed, info.seed if info else "", *first.use.seed(first.origin))
             items = self._halves.without(ready.items, self._skips) if self._halves.known else ready.items
-            batch = self._collating.batch(self._transforming(items, frame), count, frame)
+            batch = self._collating.batch(self._transforming(items, frame), range(count), frame)
         if batch is not NO_BATCH:
             self._grouping.emitted()
             self._loop.took()

@@ -25,18 +25,26 @@ class Blocks(Protocol):
 
     recipe: Recipe
     seed: int
+    steady_from: int  # the epoch from which all have as many samples
     shuffle: Shuffle
     may_be_empty: bool  # an epoch of no steps is then no mistake
 
+    @property
+    def in_order(self) -> bool:
+        """Whether the blocks keep their order, since each goes on where the one before stopped."""
+
     def population(self, block: int, epoch: int) -> Population: ...
 
-    def counts(self) -> Array:
-        """The members of each block, which are as many in every epoch."""
+    def counts(self, epoch: int) -> Array:
+        """The members of each block."""
 
-    def steps(self, world_size: int) -> Sequence[int]:
+    def steps(self, world_size: int, epoch: int) -> Sequence[int]:
         """The steps that each block takes by itself."""
 
-    def miscounted(self) -> Exception:
+    def spare(self, world_size: int, epoch: int) -> Sequence[int]:
+        """The steps to add to each block, or under "drop" to take from it, so that the epoch has its usual length."""
+
+    def miscounted(self, epoch: int) -> Exception:
         """The error for a block whose plan is not as long as `steps` said."""
 
     def refuser(self, block: int) -> Refuse: ...
@@ -46,8 +54,8 @@ class Blocks(Protocol):
 
 
 def block_order(blocks: Blocks, epoch: int) -> Array:
-    count = blocks.recipe.blocks
-    return generator("block order", blocks.seed, epoch).permutation(count) if blocks.shuffle else np.arange(count)
+    count, shuffled = blocks.recipe.blocks, blocks.shuffle and not blocks.in_order
+    return generator("block order", blocks.seed, epoch).permutation(count) if shuffled else np.arange(count)
 
 
 @dataclass(frozen=True)
@@ -96,8 +104,14 @@ class Course(Protocol):
     def stretch(self, position: Position, rank: int) -> tuple[Stretch, Share | None]:
         """The steps from `position` that are planned at once, and this rank's batches if there are any."""
 
-    def seek(self, start: Position, steps: int) -> Position:
-        """The position so many steps after an epoch's `start`, within that epoch."""
+    def seek(self, position: Position, step: int) -> Position:
+        """The position of another step of the same epoch."""
+
+    def batches(self, position: Position) -> list[Array]:
+        """The storage numbers in every rank's batch at a position that `seek` gave."""
+
+    def rest(self, position: Position) -> Population:
+        """The block that a position is in, with its unseen rows as the members."""
 
 
 class Settable(Protocol):
@@ -117,12 +131,12 @@ def legs_and_rules(position: Position, rule: R, world_size: int) -> tuple[list[L
     if legs and not resized:
         current = legs.pop()
     try:
-        return [*legs, current], [*(_as_it_was(rule, leg.settings) for leg in legs), rule], resized
+        return [*legs, current], [*(as_it_was(rule, leg.settings) for leg in legs), rule], resized
     except ValueError as error:
         raise refusal(str(error)) from None
 
 
-def _as_it_was(rule: Settable, settings: Mapping[str, Any]) -> Any:
+def as_it_was(rule: Settable, settings: Mapping[str, Any]) -> Any:
     kind = rule.settings()["kind"]
     if settings.get("kind") != kind:
         raise ValueError(f"its buckets or schedule were {settings.get('kind')}, and are now {kind}")

@@ -44,11 +44,9 @@ def evened(plan: Plan, pool_costs: Array | None = None) -> Plan:
 def _held(plan: Plan, slices: int, column_of_part: Array) -> Array:
     """Slices of the epoch × columns: the samples, or their length if that is what the mix weighs."""
     population, columns = plan.population, int(column_of_part.max()) + 1
-    assert population.shards is not None and population.parts is not None
     rows = plan.seen(len(plan))  # by step
     slice_of_row = (np.arange(len(plan)) * slices // len(plan)).repeat(plan.layout.count.sum(1))
-    part_ends = np.append(0, np.cumsum(population.shards))[np.cumsum(population.parts)]
-    column_of_row = column_of_part.repeat(np.diff(part_ends, prepend=0))[rows]
+    column_of_row = column_of_part.repeat(np.diff(population.part_edges))[rows]
     sizes = population.true_sizes if population.by_length else None
     amounts = None if sizes is None else sizes.columns()[2][rows]
     return np.bincount(slice_of_row * columns + column_of_row, amounts, slices * columns).reshape(slices, columns)

@@ -2,7 +2,7 @@
 
 The shards are shuffled and laid end to end, and that line is cut into equal lanes. A rank takes a run of them,
 so it reads its own shards. It moves through all its lanes at once, so a batch mixes many shards, while each
-lane is read front to back, give or take a window. A mix has one line for each part.
+lane is read front to back, give or take a window. A mix has one line for each block of each part.
 """
 
 from __future__ import annotations
@@ -43,7 +43,8 @@ def lane_order(population: Population, world_size: int, rng: np.random.Generator
     """
     count, shards = len(population), population.member_shards()
     shards = np.array([count]) if shards is None else shards
-    parts = np.split(shards, [] if population.parts is None else np.cumsum(population.parts)[:-1])
+    lines = population.parts if population.lines is None else population.lines
+    parts = np.split(shards, [] if lines is None else np.cumsum(lines)[:-1])
     ranks, times = np.empty(count, np.min_scalar_type(world_size)), np.empty(count, np.float32)
     window = min(2.0, _WINDOW * world_size / count)  # as a share of the epoch; 2, reflected, is a full shuffle
     edges = np.cumsum([0, *(part.sum() for part in parts)])
@@ -51,10 +52,17 @@ def lane_order(population: Population, world_size: int, rng: np.random.Generator
         lanes = population.recipe.lanes * (stop - start) / count
         for rows, rank, time in _lanes(part, lanes, world_size, population.shuffle == "full", rng):
             ranks[start:stop][rows], times[start:stop][rows] = rank, _moved(time, window, rng)
-    if population.marks and population.numbers is not None:
+    if "lap" in population.marks:
+        times = _laps_in_turn(population, times, window, rng)
+        edges = (
+            population.part_edges
+            if population.members is None
+            else population.members.searchsorted(population.part_edges)
+        )
+    elif population.marks and population.numbers is not None:
         times = _copies_apart(population.numbers[population.rows(np.arange(count))], times, window, rng)
     homes = _sorted(ranks, times, world_size)
-    if len(parts) > 1:
+    if len(edges) > 2:
         homes = _sorted(ranks, _parts_even(homes.order, ranks, edges, world_size, rng), world_size)
     return homes
 
@@ -97,6 +105,20 @@ def _copies_apart(numbers: Array, times: Array, window: float, rng: np.random.Ge
     # Which of its rows comes first is drawn, so that a sample's pieces or tiers are in no fixed order.
     nth = ranges(rng.integers(copies), copies) % copies.repeat(copies)
     result: Array = (nth + place) / copies.repeat(copies)
+    return result
+
+
+def _laps_in_turn(population: Population, times: Array, window: float, rng: np.random.Generator) -> Array:
+    """Puts each lap of a part after the one before, and a sample at about one place in each of its laps."""
+    rows = population.rows(np.arange(len(times)))
+    numbers, laps = population.stored(rows), population.marks["lap"][rows]
+    if population.has_copies:
+        firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
+        times = _moved(times[firsts].repeat(np.diff(firsts, append=len(rows))), min(window, _COPY_PLAY), rng)
+    if "piece" in population.marks:
+        uses = np.cumsum((np.diff(numbers, prepend=-1) != 0) | (np.diff(laps, prepend=-1) != 0))
+        times = _copies_apart(uses, times, window, rng)
+    result: Array = (laps + times.astype(np.float64)) / (laps.max() + 1)
     return result
 
 

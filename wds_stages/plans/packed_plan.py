@@ -34,6 +34,17 @@ class PackedPlan(Plan):
         assert isinstance(plan, PackedPlan)
         return replace(plan, row_counts=self.row_counts[taken], costs=self.costs[taken])
 
+    def _cut(self, steps: Array, skipped: Array, count: Array) -> Plan:
+        plan, ends = super()._cut(steps, skipped, count), np.cumsum(self.row_counts[steps], 2)
+        assert isinstance(plan, PackedPlan)
+        left = np.diff((ends - skipped[..., None]).clip(0, count[..., None]), axis=2, prepend=0)
+        left = np.take_along_axis(left, np.argsort(left == 0, axis=2, kind="stable"), 2)
+        share = np.maximum(1, count) / np.maximum(1, self.layout.count[steps])
+        return replace(plan, row_counts=left, costs=self.costs[steps] * share)
+
+    def alike(self, rows: Array, batches: Array) -> Array:
+        return np.unique(self.own_shapes.columns()[2][rows], return_inverse=True)[1]
+
     def _marks(self, rows: Array) -> dict[str, Array]:
         shapes = self.own_shapes.take(rows)
         return super()._marks(rows) | {

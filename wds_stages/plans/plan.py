@@ -52,6 +52,7 @@ class Plan:
     dropped: int
     # Where a batch's shape follows its samples: that shape, from the greatest height, width and length among them.
     shape_for: Callable[[Shape], Shape] | None = None
+    unit: int = 1  # a batch holds a multiple of so many samples
 
     @classmethod
     def fill(
@@ -105,21 +106,25 @@ class Plan:
         """The samples of one batch, which of them are real, and its shape."""
         check_place(step, rank, len(self), self.world_size)
         start, count = self.starts[step, rank], int(self.layout.count[step, rank])
-        rows = np.resize(self.samples[start : start + max(1, count)], self.totals((step, rank)))
+        rows = np.resize(self.samples[start : start + max(self.unit, count)], self.totals((step, rank)))
         shape = self._shapes(rows, np.zeros(1, int))[0] if self.shape_for else self.forms[self.form[step, rank]].shape
         return PlannedBatch(self.population.stored(rows).astype(np.int64), np.arange(len(rows)) < count, shape)
 
     def totals(self, which: Any = ...) -> Array:
         """The size of every batch, repeats included: steps × ranks, or the part of that which `which` picks."""
-        result: Array = self._full[self.form[which]] if self.pad else np.maximum(1, self.layout.count[which])
+        result: Array = self._full[self.form[which]] if self.pad else np.maximum(self.unit, self.layout.count[which])
         return result
 
     def rows_of(self, rank: int, start: int = 0) -> Array:
         """The rows of the population in one rank's batches, end to end. Repeats copy those at a batch's front."""
+        rows: Array = self.samples[self._slots_of(rank, start)]
+        return rows
+
+    def _slots_of(self, rank: int, start: int) -> Array:
         mine = np.s_[start:, rank]
-        totals, sources = self.totals(mine), np.maximum(1, self.layout.count[mine])  # steps
+        totals, sources = self.totals(mine), np.maximum(self.unit, self.layout.count[mine])  # steps
         within = ranges(np.zeros_like(totals), totals)  # each sample's place in its batch
-        result: Array = self.samples[self.starts[mine].repeat(totals) + within % sources.repeat(totals)]
+        result: Array = self.starts[mine].repeat(totals) + within % sources.repeat(totals)
         return result
 
     def share(self, rank: int, start: int = 0) -> Share:
@@ -148,6 +153,43 @@ class Plan:
         layout = Layout(self.layout.pool[taken], self.layout.count[taken])
         return replace(self, starts=self.starts[taken], layout=layout, form=self.form[taken])
 
+    def lengthened(self, spare: int) -> Plan:
+        """With so many more steps, each half of a full one. With fewer, the samples of those that go are dropped."""
+        if not spare:
+            return self
+        count, steps = self.layout.count, np.arange(len(self))
+        if spare < 0:
+            kept = np.delete(steps, _spaced(steps, -spare))
+            plan = self._cut(kept, np.zeros_like(count[kept]), count[kept])
+            return replace(plan, dropped=self.dropped + int(self.real_counts().sum() - plan.real_counts().sum()))
+        units = count // self.unit
+        halved = next(each for each in (steps[units.min(1) > 1], steps[units.max(1) > 1], steps) if len(each))
+        halved = _spaced(halved, spare)
+        taken = np.sort(np.append(steps, halved))
+        front = np.where(np.isin(taken, halved)[:, None], -(-units[taken] // 2) * self.unit, count[taken])
+        second = (np.diff(taken, prepend=-1) == 0)[:, None]
+        own = np.where(second, count[taken] - front, front)
+        return self._cut(taken, front * (second & (own > 0)), own).lengthened(spare - len(halved))
+
+    def _cut(self, steps: Array, skipped: Array, count: Array) -> Plan:
+        """The plan of these steps, whose batches have `count` of their samples after the first `skipped`."""
+        layout = Layout(self.layout.pool[steps], count)
+        return replace(self, starts=self.starts[steps] + skipped, layout=layout, form=self.form[steps])
+
+    def real_slots(self, steps: int) -> tuple[Array, Array]:
+        """The places in `samples` of the real samples of the first steps, and each one's step × ranks + rank."""
+        counts = self.layout.count[:steps].ravel()
+        return ranges(self.starts[:steps].ravel(), counts), np.arange(len(counts)).repeat(counts)
+
+    def real_counts(self) -> Array:
+        """Steps × ranks."""
+        return self.layout.count
+
+    def alike(self, rows: Array, batches: Array) -> Array:
+        """For rows in these batches, a number that is the same for those that may change places."""
+        pools: Array = self.layout.pool.ravel()[batches]
+        return pools
+
     def seen(self, steps: int) -> Array:
         """The rows that the first `steps` steps take, over all ranks."""
         return self.samples[ranges(self.starts[:steps].ravel(), self.layout.count[:steps].ravel())]
@@ -164,7 +206,9 @@ class Plan:
         return np.array([form.batch_size for form in self.forms])
 
     def _marks(self, rows: Array) -> dict[str, Array]:
-        return {name: values[rows] for name, values in self.population.marks.items()}
+        marks, sizes = {name: own[rows] for name, own in self.population.marks.items()}, self.population.true_sizes
+        # A piece uses only its own part of the sample.
+        return marks | ({"used": sizes.columns()[2][rows]} if sizes and {"used", "piece"} <= marks.keys() else {})
 
     def _shapes(self, rows: Array, starts: Array) -> list[Shape]:
         """Of the batches that begin at these places among the rows."""
@@ -178,3 +222,10 @@ class Plan:
         spread = np.arange(SPARES) * np.maximum(have, SPARES) // SPARES  # pools × spares
         places = np.minimum(np.cumsum(have)[:, None] - have + spread, len(self.samples) - 1)
         return np.where(spread < have, self.population.stored(self.samples[places]), -1)
+
+
+def _spaced(steps: Array, count: int) -> Array:
+    """At most so many of these, evenly spaced."""
+    count = min(count, len(steps))
+    chosen: Array = steps[(2 * np.arange(count) + 1) * len(steps) // (2 * count)]
+    return chosen

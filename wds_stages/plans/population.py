@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -46,6 +47,8 @@ class Population:
     numbers: Array | None = None  # each row's number in storage; None where that is the row
     real_sizes: Sizes | None = None  # where `sizes` only bound them
     parts: Array | None = None  # the shards in each part of a mix
+    lines: Array | None = None  # the same in each block of each part, if those are read one after another
+    spent: Array | None = None  # whether pieces have been seen: a row's begin at its mark "spent", unless that is -1
     by_length: bool = False  # the parts' shares count length, not samples
     marks: Mapping[str, Array] = field(default_factory=dict)  # values by row, which reach the last step
     reading_order: Callable[[Population, int, np.random.Generator], Array] | None = None  # an earlier planner's
@@ -57,11 +60,31 @@ class Population:
         """The draws for this block in an epoch; None if it is not shuffled."""
         return generator(label, self.seed, epoch, *[self.block] * bool(self.block)) if self.shuffle else None
 
+    @functools.cached_property
+    def is_member(self) -> Array:
+        """For each row."""
+        member = np.zeros(self.count, bool)
+        member[slice(None) if self.members is None else self.members] = True
+        return member
+
+    @functools.cached_property
+    def part_edges(self) -> Array:
+        """The row at which each part of a mix begins, and the count."""
+        assert self.shards is not None and self.parts is not None
+        edges: Array = np.append(0, np.cumsum(self.shards))[np.append(0, np.cumsum(self.parts))]
+        return edges
+
     def without(self, rows: Array) -> Population:
-        keep = np.zeros(self.count, bool)
-        keep[slice(None) if self.members is None else self.members] = True
+        keep = self.is_member.copy()
         keep[rows] = False
         return replace(self, members=np.flatnonzero(keep))
+
+    def unspent(self) -> Population:
+        """Without the pieces that were seen before a mix was changed."""
+        if self.spent is None:
+            return self
+        rows = np.flatnonzero(self.marks["spent"] >= 0)
+        return self.without(rows[self.spent[self.marks["spent"][rows] + self.marks["piece"][rows]]])
 
     def member_sizes(self) -> Sizes:
         if self.sizes is None:
@@ -119,3 +142,32 @@ class Population:
             real_sizes=None if self.real_sizes is None else self.real_sizes.take(rows),
             marks=marks | {mark: ranges(np.zeros_like(times), times, np.int32)},
         )
+
+
+def joined(parts: Sequence[Sequence[Population]]) -> Population:
+    """A mix's population, from those of each part's blocks, in which every row is a member."""
+    blocks = [each for part in parts for each in part]
+    shards = [each.shards[each.shards > 0] for each in blocks if each.shards is not None]
+    columns = [each.sizes.columns() for each in blocks if each.sizes is not None]
+    lines = np.array([len(each) for each in shards])
+    return Population(
+        sum(each.count for each in blocks),
+        Sizes(*map(np.concatenate, zip(*columns))) if columns else None,
+        np.concatenate(shards),
+        numbers=np.concatenate([each.stored(np.arange(each.count)) for each in blocks]),
+        parts=np.diff(np.append(0, np.cumsum(lines))[np.cumsum([0, *map(len, parts)])]),
+        lines=lines,
+        marks={name: np.concatenate([each.marks[name] for each in blocks]) for name in blocks[0].marks},
+    )
+
+
+def summed(slices: Iterable[Array]) -> Array:
+    """The count and a checksum of some numbers, both of which add up over blocks, however those are cut."""
+    count = total = 0
+    for numbers in slices:
+        mixed = numbers.astype(np.uint32)
+        for _ in range(2):
+            mixed *= np.uint32(0x9E3779B1)
+            mixed ^= mixed >> np.uint32(15)
+        count, total = count + len(numbers), total + int(mixed.sum(dtype=np.uint32))
+    return np.array([count, total % 2**32], np.int64)

@@ -11,6 +11,7 @@ import numpy as np
 from ..core.shape import Array, Step
 from .course import Blocks, block_order
 from .deal import deal
+from .laps import has_laps, lap_by_lap
 from .order import ranges
 from .population import Population
 from .share import SPARES, Share, form_columns
@@ -34,17 +35,18 @@ class Stream:
     samples on 2 ranks, rank 0 takes 3 of the first and 2 of the second, and rank 1 takes 2 and 2.
     """
 
-    def __init__(self, blocks: Blocks, world_size: int, begin: int, earlier: Stream | None = None) -> None:
-        self.blocks, self.world_size, self.begin, self._earlier = blocks, world_size, begin, earlier
-        self._counts = blocks.counts()
-        self.total = int(self._counts.sum())
+    def __init__(self, blocks: Blocks, world_size: int, begin: int, total: int, earlier: Stream | None = None) -> None:
+        """Each pass that it reaches has `total` samples."""
+        self.blocks, self.world_size, self.begin, self.total, self._earlier = blocks, world_size, begin, total, earlier
         self._held: dict[Piece, tuple[Population, Array, Array]] = {}
 
     def piece(self, place: int) -> Piece:
         """The piece that holds this place."""
         turn = place // self.total
-        order = block_order(self.blocks, turn) if len(self._counts) > 1 else np.zeros(1, int)
-        edges = turn * self.total + np.cumsum([0, *self._counts[order]])
+        if self.blocks.recipe.blocks == 1:
+            return Piece(turn, 0, turn * self.total, (turn + 1) * self.total)
+        order = block_order(self.blocks, turn)
+        edges = turn * self.total + np.cumsum([0, *self.blocks.counts(turn)[order]])
         at = int(edges.searchsorted(place, "right")) - 1
         return Piece(turn, int(order[at]), int(edges[at]), int(edges[at + 1]))
 
@@ -77,13 +79,13 @@ class Stream:
 
     def checksum(self) -> int:
         """Tells whether another process, or a later run, makes this same stream."""
-        if len(self._counts) == 1:
+        if self.blocks.recipe.blocks == 1:
             return zlib.crc32(self._dealt(self.piece(self.begin))[1].tobytes())
         # The leg may have begun many blocks ago. Any population shows whether the generators are the same.
         blocks = self.blocks
         canary = Population(int(_CANARY.sum()), None, _CANARY, None, blocks.seed, blocks.shuffle, blocks.recipe)
         rows = deal(canary, None, np.full((1, 2), len(canary) // 2), canary.generator("run", 0))
-        return zlib.crc32(rows.tobytes() + self._counts.tobytes())
+        return zlib.crc32(rows.tobytes() + blocks.counts(self.begin // self.total).tobytes())
 
     def _before(self, place: int, rank: Any) -> Any:
         """How many samples a rank takes in this leg before a place."""
@@ -94,18 +96,22 @@ class Stream:
         if piece not in self._held:
             self._held = dict(list(self._held.items())[-1:])
             if self._earlier is not None and piece.start <= self.begin:
-                population = self._earlier._rest(piece, self.begin)
+                population = self._earlier.rest(piece, self.begin)
             else:
                 population = self.blocks.population(piece.block, piece.turn)
             ranks = np.arange(self.world_size)
             need = self._before(piece.stop, ranks) - self._before(piece.start, ranks)
             if need.sum() != len(population):
-                raise self.blocks.miscounted()
+                raise self.blocks.miscounted(piece.turn)
             rows = deal(population, None, need[None], population.generator("run", piece.turn))
+            if has_laps(population):
+                owners = ranks.repeat(need)
+                steps = ranges(self._before(piece.start, ranks), need)
+                rows = lap_by_lap(population, rows, steps - steps.min(), owners, np.zeros_like(steps))
             self._held[piece] = population, rows, np.concatenate([[0], np.cumsum(need)])
         return self._held[piece]
 
-    def _rest(self, piece: Piece, end: int) -> Population:
+    def rest(self, piece: Piece, end: int) -> Population:
         """What is unseen of a piece if this leg ends at the place `end`."""
         population, rows, starts = self._dealt(piece)
         ranks = np.arange(self.world_size)

@@ -6,7 +6,7 @@ import bisect
 import copy
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import numpy as np
 from ..core.cost import cost_name
 from ..core.errors import Problem
 from ..core.shape import Array, Shape, Sizes
-from ..plans.course import Refuse, Tally
+from ..plans.course import Tally
 from ..plans.plan import Plan
 from ..plans.population import Population
 from .buckets.length import LengthBuckets
@@ -154,8 +154,9 @@ class LengthRule(PooledRule):
         each = [divmod(stop - start, size * world_size) for start, stop, size in bands]
         return sum(steps for steps, _ in each), sum(over for _, over in each)
 
-    def plan(self, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse) -> Plan:
-        return replace(super().plan(population, world_size, epoch, first_step, refuse), shape_for=self._shape)
+    @property
+    def shape_for(self) -> Callable[[Shape], Shape]:
+        return self._shape
 
     def _room_for(self, size: Shape) -> tuple[Shape, int]:
         return self._shape(size), self._count(size)
@@ -240,7 +241,7 @@ class LengthRule(PooledRule):
         each = np.array([(self.capacity.cost_of(shape), shape.length) for shape in costed])
         costs, lengths = (column[which].reshape(shapes.shape[:2]) * plan.totals() for column in each.T)
         assert plan.population.true_sizes is not None
-        real = plan.population.true_sizes.columns()[2][plan.samples].sum()
+        real = plan.population.true_sizes.columns()[2][plan.seen(len(plan))].sum()
         return Waste(costs, padded=float(1 - real / lengths.sum()))
 
     def _shape(self, size: Shape) -> Shape:

@@ -92,7 +92,8 @@ def population_of(
 class _OneBlock:
     """A population as `Blocks`."""
 
-    may_be_empty = False
+    may_be_empty = in_order = False
+    steady_from = 0
 
     def __init__(self, population: Population, refuse: Refuse) -> None:
         self._population, self._refuse = population, refuse
@@ -101,13 +102,16 @@ class _OneBlock:
     def population(self, block: int, epoch: int) -> Population:
         return self._population
 
-    def counts(self) -> Array:
+    def counts(self, epoch: int) -> Array:
         return np.array([len(self._population)])
 
-    def steps(self, world_size: int) -> Sequence[int]:
+    def steps(self, world_size: int, epoch: int) -> Sequence[int]:
         raise AssertionError("a single block is planned, not counted")
 
-    def miscounted(self) -> Exception:
+    def spare(self, world_size: int, epoch: int) -> Sequence[int]:
+        return [0]
+
+    def miscounted(self, epoch: int) -> Exception:
         return AssertionError("a single block is planned, not counted")
 
     def refuser(self, block: int) -> Refuse:

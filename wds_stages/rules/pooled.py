@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import zlib
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
@@ -19,7 +19,7 @@ from ..core.shape import Array, Shape, Sizes, Step, describe
 from ..plans.copies import copies_apart
 from ..plans.course import Refuse
 from ..plans.evenness import evened
-from ..plans.layout import bucket_layout, layout_steps
+from ..plans.layout import Layout, bucket_layout, layout_steps
 from ..plans.plan import Plan, none_fits
 from ..plans.population import Population
 from .buckets.assign import Buckets, measures
@@ -39,6 +39,19 @@ class Pools:
 
     def counts(self) -> Array:
         return np.bincount(self.labels + 1, minlength=len(self.shapes) + 1)[1:]
+
+    @property
+    def forms(self) -> list[Step]:
+        return [Step(shape, size) for shape, size in zip(self.shapes, self.batch_sizes)]
+
+    def tell(self, population: Population, refuse: Refuse) -> None:
+        """Tells the handler of those left out. If it asks to stop, all after that one are left out too."""
+        for place, problem in sorted(self.refused.items()):
+            if not refuse(int(population.stored(population.rows(np.array(place)))), problem):
+                self.labels[place:] = -1
+                break
+        if not self.counts().any():
+            raise none_fits(len(population))
 
 
 @dataclass(frozen=True)
@@ -80,23 +93,34 @@ class PooledRule(Rule):
         rng = population.generator("plan", epoch)
         draws = rng or generator("plan", population.seed)
         pools = self.pools(population.member_sizes(), world_size, draws)
-        for place, problem in sorted(pools.refused.items()):
-            if not refuse(int(population.stored(population.rows(np.array(place)))), problem):
-                pools.labels[place:] = -1
-                break
-        counts = pools.counts()
-        if not counts.any():
-            raise none_fits(len(population))
+        pools.tell(population, refuse)
+        plan = self.filled(population, pools, self.layout(pools, world_size, draws, rng), epoch, rng)
+        costs = np.array([self.cost_of(shape) for shape in pools.shapes])
+        return evened(plan, costs if self.sync == "cost" else None)
+
+    def layout(
+        self, pools: Pools, world_size: int, draws: np.random.Generator, rng: np.random.Generator | None
+    ) -> Layout:
         costs = [self.cost_of(shape) for shape in pools.shapes]
-        kept = self._kept(counts, np.array(pools.batch_sizes), world_size, draws)
-        layout = bucket_layout(
+        kept = self._kept(pools.counts(), np.array(pools.batch_sizes), world_size, draws)
+        return bucket_layout(
             kept, pools.batch_sizes, costs, world_size=world_size, sync=self.sync, remainder=self.remainder, rng=rng
         )
-        forms = [Step(shape, size) for shape, size in zip(pools.shapes, pools.batch_sizes)]
-        plan = Plan.fill(population, pools.labels, layout, forms, pad=self.remainder == "pad", epoch=epoch, rng=rng)
-        plan.dropped += pools.dropped
-        self._warn_of_waste(plan, pools, counts)
-        return evened(copies_apart(plan), np.array(costs) if self.sync == "cost" else None)
+
+    def filled(
+        self, population: Population, pools: Pools, layout: Layout, epoch: int, rng: np.random.Generator | None
+    ) -> Plan:
+        plan = Plan.fill(
+            population, pools.labels, layout, pools.forms, pad=self.remainder == "pad", epoch=epoch, rng=rng
+        )
+        plan.dropped, plan.shape_for = plan.dropped + pools.dropped, self.shape_for
+        self._warn_of_waste(plan, pools, pools.counts())
+        return copies_apart(plan)
+
+    @property
+    def shape_for(self) -> Callable[[Shape], Shape] | None:
+        """For `Plan.shape_for`."""
+        return None
 
     def _kept(self, counts: Array, sizes: Array, world_size: int, rng: np.random.Generator) -> Array:
         """Each pool's samples, less the whole batches that fill no step. Any batch is as likely to be among those."""

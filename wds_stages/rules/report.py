@@ -50,6 +50,9 @@ class Report:
     shards_in_20_steps: float | None = None  # on one rank
     bytes_per_byte: float | None = None  # read from a server, for each byte used
     parts: dict[Any, dict[str, float]] = field(default_factory=dict)  # of a mix
+    phases: list[dict[str, Any]] = field(
+        default_factory=list
+    )  # each one's "steps" and "parts". The rest is the first's
     # And these of packs only.
     capacity: float | None = None
     rows: int | None = None  # over all ranks
@@ -91,9 +94,10 @@ class Report:
                 f"{self.shards_per_batch:.1f} shards in a batch, {self.shards_in_20_steps:.1f} in 20 steps"
             )
             facts["reading"] = f"{self.bytes_per_byte:.2f} bytes from a server for each byte used"
-        if self.parts:
-            lines += ["", f"{'part':>18} {'asked':>10} {'real':>11} {'passes':>9}"]
-            for name, part in self.parts.items():
+        for number, phase in enumerate(self.phases or [{"parts": self.parts}] * bool(self.parts)):
+            lines += ["", *([f"phase {number}: {phase['steps']:,} steps"] if self.phases else [])]
+            lines.append(f"{'part':>18} {'asked':>10} {'real':>11} {'passes':>9}")
+            for name, part in phase["parts"].items():
                 lines.append(
                     f"{name!s:>18} {part['asked_share']:>10.2%} {part['real_share']:>11.2%} {part['passes']:>9.3g}"
                 )
@@ -127,7 +131,7 @@ def make_report(population: Population, rule: Rule, world_size: int, num_workers
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         plan = rule.plan(rule.items(population), world_size, 0, 0, lambda *why: refused.update([why]) is None)
-    counts, form, waste = plan.layout.count.ravel(), plan.form.ravel(), rule.waste(plan)
+    counts, form, waste = plan.real_counts().ravel(), plan.form.ravel(), rule.waste(plan)
     held, batches = np.bincount(form, counts, len(plan.forms)), np.bincount(form, minlength=len(plan.forms))
     sizes = population.sizes and population.member_sizes()
     try:

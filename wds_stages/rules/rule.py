@@ -42,6 +42,14 @@ class Rule(ABC):
 
     # Planned
 
+    @property
+    def column(self) -> str | None:
+        """The column that `plan` wants as the mark "value", if it wants one. "__source__" is the part of a mix."""
+        return None
+
+    def check_parts(self, parts: Sequence[Any]) -> None:  # noqa: B027
+        """Is told the names of a mix's parts, if its `column` is that."""
+
     @abstractmethod
     def plan(self, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse) -> Plan:
         """The batches of one block, which begin at the global step `first_step`.
@@ -114,6 +122,9 @@ class Rule(ABC):
             return 0
 
     # Streamed
+
+    def check_stream(self) -> None:  # noqa: B027
+        """Raises if the rule runs only planned."""
 
     def uses(self, size: Shape) -> Sequence[tuple[Use, Shape]]:
         """The rows that a sample becomes, each with its size: what `items` is to a plan. It may raise a Problem."""

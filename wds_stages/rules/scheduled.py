@@ -94,15 +94,15 @@ class EpochScheduleRule(Rule):
         return Rounds(choices, samples, generator("rounds", blocks.seed, epoch) if blocks.shuffle else None)
 
     def first_step(self, blocks: Blocks, world_size: int, epoch: int) -> int:
-        def length(first: int) -> int:
-            count = int(blocks.counts().sum())
+        def length(of: int, first: int) -> int:
+            count = int(blocks.counts(min(of, blocks.steady_from)).sum())
             return pass_steps(self.pace(blocks, 0, first, count // world_size), count, world_size, self.remainder)
 
-        if self.choices is not None:
-            return epoch and epoch * length(0)
         first = 0
-        for _ in range(epoch):
-            first += length(first)
+        for earlier in range(epoch):
+            if self.choices is not None and earlier >= blocks.steady_from:
+                return first + (epoch - earlier) * length(earlier, 0)
+            first += length(earlier, first)
         return first
 
     def labels(self, step: int, lr_scale: float) -> dict[str, Any]:
@@ -183,6 +183,8 @@ class StepScheduleRule(EpochScheduleRule):
         raise ValueError("a multigrid run has no epochs to report on; read its steps with schedule.at(step)")
 
     def course(self, blocks: Blocks, world_size: int, epoch_steps: int | None) -> Course:
+        if blocks.steady_from:
+            raise ValueError("a phase is an epoch, and multigrid_batched runs over their ends; give the mix one phase")
         return StreamCourse(blocks, self, world_size, self.epoch_steps(epoch_steps))
 
     def epoch_steps(self, asked: int | None) -> int:

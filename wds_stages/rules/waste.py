@@ -38,7 +38,7 @@ def picture_waste(plan: Plan, cost_of: Callable[[Shape], float]) -> Waste:
         return Waste(costs)
     heights, widths, lengths = sizes.take(plan.seen(len(plan))).columns()
     shapes = np.array([form.shape for form in plan.forms], float)[plan.form.ravel()]
-    high, wide, long = shapes.repeat(plan.layout.count.ravel(), axis=0).T  # each sample's batch's
+    high, wide, long = shapes.repeat(plan.real_counts().ravel(), axis=0).T  # each sample's batch's
     return Waste(
         costs,
         cropped=float(cropped_share(heights / widths, high / wide).mean()),

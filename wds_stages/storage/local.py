@@ -65,6 +65,8 @@ class LocalFile(io.FileIO):
         try:
             renewing(name, lambda: io.FileIO.__init__(self, path))
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):  # which no handler may take for a bad shard
+                raise OutageError(f"shard {name} cannot be opened ({error.strerror}); raise `ulimit -n`") from error
             raise ShardError(f"shard {name} cannot be opened ({error.strerror}); check the path") from error
 
     def watch(self) -> None:

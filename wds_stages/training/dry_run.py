@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 
 import numpy as np
@@ -40,16 +41,26 @@ def plan_report(
     blocks, shards = dataset.shares.blocks(), dataset.source.shards
     counts = blocks.counts()
     block = int(counts.argmax())
-    report, plan = make_report(blocks.population(block, 0), stage.rule, world_size, num_workers)
+    report, plan = make_report(blocks.population(block, 0), blocks.settings.rule, world_size, num_workers)
     report.samples, report.skipped = int(counts.sum()) + blocks.skipped(block), report.skipped + blocks.skipped(block)
-    if len(counts) > 1:
-        whole_epoch = dataset.shares.course(Position(), world_size, None).stretch(Position(), 0)[0].length
+    if len(counts) > 1 or blocks.supply:
+        whole_epoch = _length(dataset, 0, world_size)
         report.with_epoch = round(report.with_epoch * whole_epoch / report.steps)
         report.blocks, report.steps = len(counts), whole_epoch
     share = plan.share(world_size // 2)
     report.shards_per_batch, report.shards_in_20_steps = (_shards_met(share, shards, steps) for steps in (1, 20))
-    report.bytes_per_byte, report.parts = read_cost(share, shards).bytes_per_byte, blocks.shares
+    report.bytes_per_byte = read_cost(share, shards).bytes_per_byte
+    if supply := blocks.supply:
+        report.parts = supply.shares(0)
+        for epoch in range(blocks.steady_from + 1) if blocks.steady_from else ():
+            report.phases.append({"steps": _length(dataset, epoch, world_size), "parts": supply.shares(epoch)})
     return report
+
+
+def _length(dataset: PlannedDataset, epoch: int, world_size: int) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they are in the report's advice
+        return dataset.shares.course(Position(epoch), world_size, None).stretch(Position(epoch), 0)[0].length
 
 
 def _shards_met(share: Share, shards: ShardList, steps: int) -> float:

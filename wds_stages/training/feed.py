@@ -10,6 +10,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +27,8 @@ from ..execution.stock import Driven, parts_of
 from ..media.collate import SHARED_BYTES
 from ..plans.course import Stretch
 from ..plans.position import Position
+from ..storage.files import written_whole
+from ..storage.scratch import Scratch
 
 _ORDER_BYTES = 1 << 18
 _COUNT_EPOCHS = (wds.detshuffle, wds.ResampledShards)
@@ -43,11 +47,15 @@ class Parcel(NamedTuple):
 class Feed(Driven):
     def __init__(self, dataset: Any, planned: bool, steps: int | None) -> None:
         self.dataset, self._planned, self._steps = dataset, planned, steps
-        self._orders = Mailbox(_ORDER_BYTES, None)
+        self._orders, self._scratch = Mailbox(_ORDER_BYTES, None), Scratch()
         # These count their own passes, which a fresh worker forgets.
         self._counting = [(part, part.epoch) for part in parts_of(dataset) if isinstance(part, _COUNT_EPOCHS)]
 
     def start_at(self, position: Position, cut_at: int) -> None:
+        if outset := position.outset:  # the places of a mix may not fit the mailbox
+            with written_whole(path := self._scratch.folder() / "places") as file:
+                file.write(outset.places.encode())
+            position = replace(position, outset=outset._replace(places=str(path)))
         self._orders.write([position.plain(), cut_at])
 
     def __iter__(self) -> Iterator[Parcel]:
@@ -55,6 +63,8 @@ class Feed(Driven):
             _end_with_parent(os.getpid())
         place, cut_at = self._orders.read()
         position = Position.parse(place)
+        if outset := position.outset:
+            position = replace(position, outset=outset._replace(places=Path(outset.places).read_text()))
         run = Run(position.epoch, position.global_step, cut_at, endless=self._steps is not None and not self._planned)
         # A context of its own keeps two loaders apart when both run in the main process.
         context, told = contextvars.copy_context(), None

@@ -146,8 +146,20 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         return self.progress.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The next pass goes on from `state`, on any number of workers and ranks. Other data is refused."""
+        """The next pass goes on from `state`, on any number of workers and ranks. Other data is refused.
+
+        A mix may have other amounts or parts than it had. That ends the state's epoch, and each part keeps its place.
+        """
         self.progress.load_state_dict(state)
+
+    def keys_at(self, step: int) -> list[list[str]]:
+        """For each rank, the keys of its batch at a step of this epoch, counted from 0. No sample is read."""
+        return self.progress.keys_at(whole("step", step, 0))
+
+    def skip(self, steps: int) -> None:
+        """Passes over the next steps without reading them, inside a loop or before one. Call it on every rank."""
+        if whole("steps", steps, 0):
+            self.progress.skip(int(steps))
 
     def stats(self, *, seconds: bool = False) -> dict[str, Any]:
         """For this rank's current or last pass: batches, and samples emitted, repeated, dropped and skipped.

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ..catalog.tar.reader import Reader
 from ..compat import planner_1
 from ..core.run import Counts
 from ..execution.planned.dataset import PlannedDataset
 from ..plans.course import Stretch
 from ..plans.position import Position
 from .feed import Parcel
+from .mix_progress import MixProgress, Totals
 from .progress import Progress, one_loop_only, require_same
 from .state import State
 
@@ -24,7 +29,8 @@ class _Loop:
     start: Position
     stretch: Stretch
     step: int
-    counts: Counts = field(default_factory=Counts)
+    counts: Counts
+    moved: bool = False  # by `skip`, so that what the workers have made is of no use
 
     @property
     def position(self) -> Position:
@@ -37,6 +43,9 @@ class PlannedProgress(Progress):
     def __init__(self, dataset: PlannedDataset, steps: int | None) -> None:
         super().__init__(steps)
         self.start, self._dataset, self._agreed = Position(dataset.epochs.chosen()), dataset, False
+        self.mix = MixProgress(dataset, steps)
+        self._before: Totals = {}  # what all ranks took of each part in this epoch, before `start`
+        self._counted = self.start.epoch  # the epoch that `counts` are of
         self._held: tuple[Any, Stretch] | None = None
         self._loops: list[_Loop] = []  # that are under way
         self._shown: _Loop | None = None  # whose place is the loader's
@@ -57,34 +66,70 @@ class PlannedProgress(Progress):
         return self._dataset.length_of(self._stretch(self.start))
 
     def later_lengths(self) -> Iterator[int] | None:
-        rule = self._dataset.shares.rule
-        return None if rule.same_length or rule.epoch_steps(self.steps) else self._lengths_after(self.start)
+        endless = self._dataset.shares.rule.epoch_steps(self.steps)
+        return None if self._steady(self.start) or endless else self._lengths_after(self.start)
+
+    def _steady(self, position: Position) -> bool:
+        """Whether this epoch and all after it are as long. Only a schedule or a change of a mix makes them differ."""
+        changed = position.outset is not None and position.outset.epoch == position.epoch
+        return (
+            self._dataset.shares.rule.same_length and position.epoch >= self._dataset.source.steady_from and not changed
+        )
 
     def _lengths_after(self, start: Position) -> Iterator[int]:
         dataset, stretch = self._dataset, self._stretch(start)
         rank, world_size = dataset.ranks.get()
         while True:
             stretch = dataset.shares.course(stretch.end, world_size, self.steps).stretch(stretch.end, rank)[0]
-            yield dataset.length_of(stretch)
+            yield from itertools.repeat(
+                dataset.length_of(stretch), sys.maxsize if self._steady(stretch.position) else 1
+            )
 
     def begin(self, epoch: int) -> None:
-        self.move_to(Position(epoch))
+        self.move_to(self.start.start_of(epoch))
 
     def rewind(self) -> None:
         self._shown = None
 
     def move_to(self, position: Position) -> None:
-        self.start, self._shown = position, None
+        self.start, self._shown, self._before = position, None, {}
 
     def seek(self, steps: int) -> None:
         """Moves to the place of a run that has taken so many steps in all, on these ranks."""
-        dataset, start = self._dataset, Position()
-        world_size = dataset.ranks.get()[1]
-        while steps >= (stretch := self._stretch(start)).length:
-            # Only a schedule makes one epoch longer than another.
-            epochs = steps // stretch.length if dataset.shares.rule.same_length else 1
-            start, steps = Position(start.epoch + epochs), steps - epochs * stretch.length
-        self.move_to(dataset.shares.course(start, world_size, self.steps).seek(start, steps) if steps else start)
+        self.move_to(self._after(Position(), self._stretch(Position()), steps))
+
+    def skip(self, steps: int) -> None:
+        here, loop = self.here(), self._shown
+        before = self.mix.between(self.start, here, self._before) if loop else self._before
+        position = self._after(here, loop.stretch if loop else self._stretch(here), self.step() + steps)
+        self.move_to(position)
+        within = position.epoch == here.epoch
+        self._before = before if within else {}
+        if loop in self._loops and loop is not None:
+            loop.moved, loop.step = True, loop.stretch.length
+            if within:
+                loop.start, loop.stretch = position, self._stretch(position)
+                loop.step, self._shown = loop.stretch.done, loop
+
+    def _after(self, position: Position, stretch: Stretch, step: int) -> Position:
+        """The position of a step that is counted from the start of this one's epoch."""
+        while step >= stretch.length > 0:
+            whole = position == position.start_of(position.epoch, position.first_step) and self._steady(position)
+            if (epochs := step // stretch.length if whole else 1) > 1:
+                first_step = None if position.first_step is None else position.first_step + epochs * stretch.length
+                position = position.start_of(position.epoch + epochs, first_step)
+            else:
+                position = stretch.end
+            step, stretch = step - epochs * stretch.length, self._stretch(position)
+        return self.mix.course(position).seek(position, step) if step else position
+
+    def keys_at(self, step: int) -> list[list[str]]:
+        here = self.here()
+        if step >= (length := (self._shown.stretch if self._shown else self._stretch(here)).length):
+            raise IndexError(f"epoch {here.epoch} has {length} steps, counted from 0, and so no step {step}")
+        course = self.mix.course(here)
+        with contextlib.closing(Reader(self._dataset.source.shards)) as reader:
+            return [self._dataset.source.keys(each, reader) for each in course.batches(course.seek(here, step))]
 
     def here(self) -> Position:
         if self._dataset.count_changer:
@@ -93,27 +138,54 @@ class PlannedProgress(Progress):
             )
         return self._shown.position if self._shown else self.start
 
-    def parts(self) -> dict[str, dict[str, float]]:
-        return self._dataset.shares.blocks(self.start.recipe).shares
+    def parts(self, counts: Counts) -> dict[Any, dict[str, float]]:
+        exact = not self._dataset.count_changer
+        return self.mix.parts(self.here() if exact else self.start, counts, self._counted)
 
     def state_dict(self) -> dict[str, Any]:
         here = self.here()
-        return State(here, self._data(here), self._dataset.epoch_facts()).plain()
+        state = State(here, self._data(here), self._dataset.epoch_facts(here), self.mix.places(here)).plain()
+        if here.steps and "places" in state:
+            counts = self._shown.counts if self._shown else self.mix.own_counts(self._before)
+            state["counts"] = self.mix.saved_counts(counts, self.start, here, self._before)
+        return state
 
     def load_state_dict(self, state: Any) -> None:
-        position, data, facts, version = State.parse(state)
-        # The first version summed a selection otherwise, and so does whatever still follows its planner.
-        ours = self._data(
-            replace(position, recipe=planner_1.RECIPE) if version == 1 and data.get("selection") else position
-        )
-        require_same(ours, data, "other data", "Use the same shards, filters and seed")
-        if not position.steps:
-            return self.move_to(position)
-        epoch_steps = self._dataset.shares.rule.epoch_steps(self.steps)
+        parsed = State.parse(state)
+        position, changed = self._followed(parsed)
+        if position.steps:
+            position = self._within_epoch(position, parsed)
+        elif changed and parsed.position.steps and not self.resizable:
+            raise ValueError(
+                "this checkpoint is from the middle of an epoch of another mix, and Lightning cannot end an epoch "
+                "there; use phases=, or change the mix at a checkpoint from an epoch's end"
+            )
+        self.move_to(position)
+        self._before = self.mix.loaded_counts(state.get("counts", [])) if position.steps else {}
+        self.counts, self._counted = self.mix.own_counts(self._before), position.epoch
+
+    def _followed(self, state: State) -> tuple[Position, bool]:
+        """The state's position, once its data is known to be ours; and whether it is from another mix."""
+        position, data = state.position, state.data
+        problem = "other data", "Use the same shards, filters and seed"
+        if state.places and self.mix.places(Position()):
+            ours = self._data(Position())
+            require_same({name: ours[name] for name in ("source", "seed", "shuffle")}, data, *problem)
+            return self.mix.followed(state)
+        # Earlier planners summed a selection otherwise.
+        if state.version == 1 and data.get("selection"):
+            position = replace(position, recipe=planner_1.RECIPE)
+        elif state.version < 3 and position.recipe is None and self.mix.supply(position):
+            position = replace(position, recipe=self._dataset.shares.blocks(position, planner=2).recipe)
+        require_same(self._data(position), data, *problem)
+        return state.position, False
+
+    def _within_epoch(self, position: Position, state: State) -> Position:
+        epoch_steps, facts = self._dataset.shares.rule.epoch_steps(self.steps), state.facts
         if epoch_steps is None or position.steps % epoch_steps:
-            if position.legs and "stage_seed" in position.legs[-1].settings:  # all that version 1 says of it
-                facts = {"stage seed": position.legs[-1].settings["stage_seed"]} | facts if version == 1 else facts
-            require_same(self._dataset.epoch_facts(), facts, "an epoch with other settings", "Restore those")
+            if state.version == 1 and position.legs and "stage_seed" in position.legs[-1].settings:
+                facts = {"stage seed": position.legs[-1].settings["stage_seed"]} | facts  # all that it says of it
+            require_same(self._dataset.epoch_facts(position), facts, "an epoch with other settings", "Restore those")
         stretch = self._stretch(position)
         if stretch.resized and not self.resizable:
             raise ValueError(
@@ -121,14 +193,14 @@ class PlannedProgress(Progress):
                 "world size or batch size has changed. Lightning cannot follow an epoch whose length changes; "
                 "resume with the same ones, or from a checkpoint at an epoch's end"
             )
-        self.move_to(replace(position, epoch=stretch.position.epoch))
+        return replace(position, epoch=stretch.position.epoch)
 
     def batches(self, loader: Any) -> Iterator[Any]:
         dataset, first = self._dataset, self._stretch(self.start)
         if not self._agreed:
             dataset.check_ranks(first)
             self._agreed = True
-        loop, exact = _Loop(self.start, first, first.done), not dataset.count_changer
+        loop, exact = _Loop(self.start, first, first.done, self.mix.own_counts(self._before)), not dataset.count_changer
         self._loops.append(loop)
         self._show(loop)
         try:
@@ -159,10 +231,13 @@ class PlannedProgress(Progress):
                 yield parcel
                 if parcel.stopped:
                     return
-                if self._served is not loop and loader.num_workers and (exact or loader.persistent_workers):
+                if loop.moved or (
+                    self._served is not loop and loader.num_workers and (exact or loader.persistent_workers)
+                ):
                     break
             else:
                 return
+            loop.moved = False
             if not exact:
                 raise one_loop_only()
             if loop.step == loop.stretch.length:
@@ -171,7 +246,7 @@ class PlannedProgress(Progress):
 
     def _show(self, loop: _Loop, *, last: bool = False) -> None:
         if self.start is loop.start:
-            self._shown, self.counts = loop, loop.counts
+            self._shown, self.counts, self._counted = loop, loop.counts, loop.start.epoch
             if last:
                 self.move_to(loop.stretch.end)
 
@@ -189,7 +264,7 @@ class PlannedProgress(Progress):
             )
 
     def _data(self, position: Position) -> dict[str, Any]:
-        return {"source": "planned", **self._dataset.shares.blocks(position.recipe).identity()}
+        return {"source": "planned", **self._dataset.shares.blocks(position).identity()}
 
     def _stretch(self, position: Position) -> Stretch:
         key = position, self._dataset.ranks.get()

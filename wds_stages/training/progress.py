@@ -54,9 +54,15 @@ class Progress(ABC):
         """Those of the epochs after this one; None if whole epochs are all as long."""
         return None
 
-    def parts(self) -> dict[str, dict[str, float]]:
-        """For a mix, what was asked of each part."""
+    def parts(self, counts: Counts) -> dict[Any, dict[str, float]]:
+        """For a mix, what was asked of each part and what it has given."""
         return {}
+
+    def skip(self, steps: int) -> None:
+        raise TypeError("a stream cannot pass over samples without reading them; use ws.IndexedShards")
+
+    def keys_at(self, step: int) -> list[list[str]]:
+        raise TypeError("a stream's batches are not known until they are read; use ws.IndexedShards")
 
     def set_epoch(self, epoch: int) -> None:
         if whole("epoch", epoch, 0) == self.epoch:
@@ -77,9 +83,8 @@ class Progress(ABC):
 
     def stats(self, seconds: bool) -> dict[str, Any]:
         stats: dict[str, Any] = self.counts.stats()
-        if parts := self.parts():
-            given: Mapping[str, int] = self.counts.parts or {}
-            stats["parts"] = {name: {**asked, "emitted": given.get(name, 0)} for name, asked in parts.items()}
+        if parts := self.parts(self.counts):
+            stats["parts"] = parts
         if seconds:
             stats["seconds"] = {
                 "reading": self.counts.reading,

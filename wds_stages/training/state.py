@@ -10,7 +10,7 @@ from ..compat import planner_1
 from ..plans.position import Position
 
 FORMAT = "wds-stages loader state"
-VERSION = 2
+VERSION = 3
 
 
 def epoch_of(state: Any) -> int | None:
@@ -21,18 +21,21 @@ def epoch_of(state: Any) -> int | None:
 
 
 class State(NamedTuple):
-    """`data` must always agree with the loader's; `facts` only within an epoch."""
+    """`data` must always agree with the loader's; `facts` only within an epoch. A mix has `places` for its parts."""
 
     position: Position
     data: dict[str, Any]
     facts: dict[str, Any]
+    places: str | None = None
     version: int = VERSION
 
     def plain(self) -> dict[str, Any]:
         position = self.position
         # At the start of a block, a leg with no steps still tells the world size and the settings.
         legs = tuple(leg for leg in position.legs if leg.steps) or (position.legs if position.before else ())
-        position = replace(position, legs=legs) if position.steps else Position(position.epoch, position.first_step)
+        position = (
+            replace(position, legs=legs) if position.steps else position.start_of(position.epoch, position.first_step)
+        )
         facts = self.facts if position.steps else {}
         return {
             "format": FORMAT,
@@ -41,13 +44,14 @@ class State(NamedTuple):
             "steps": position.steps,
             "data": self.data,
             **({"facts": facts} if facts else {}),
+            **({"places": self.places} if self.places else {}),
         }
 
     @classmethod
     def parse(cls, state: Any) -> State:
         if not isinstance(state, Mapping) or state.get("format") != FORMAT:
             raise ValueError("this is not a loader's state; pass what ws.WebLoader.state_dict() returned")
-        if state.get("version") not in (1, VERSION):
+        if state.get("version") not in range(1, VERSION + 1):
             raise ValueError(
                 f"the loader state has version {state.get('version')!r}, not {VERSION}; upgrade wds-stages"
             )
@@ -57,6 +61,7 @@ class State(NamedTuple):
                 raise ValueError("its legs do not add up to its steps")
             if state["version"] == 1 and position.steps:
                 position = replace(position, recipe=planner_1.RECIPE)
-            return cls(position, dict(state["data"]), dict(state.get("facts", {})), state["version"])
+            places = str(state["places"]) if "places" in state else None
+            return cls(position, dict(state["data"]), dict(state.get("facts", {})), places, state["version"])
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"the loader state is damaged ({error!r}); use another checkpoint") from None

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ...core.errors import Handler, sample_error
 from ...core.naming import shown
@@ -65,7 +66,8 @@ class Partners:
     @functools.cached_property
     def _file(self) -> Array:
         try:
-            return np.asarray(np.memmap(self._path, "<i8", "r"))
+            # Unlike NumPy's, this mapping keeps no file handle, of which a mix of many joined parts would run out.
+            return torch.from_file(str(self._path), False, self._path.stat().st_size // 8, dtype=torch.int64).numpy()
         except OSError as error:
             raise OSError(f"the cached keys of a join are gone ({error}); start the run again") from None
 

@@ -6,9 +6,15 @@ import math
 import numbers
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...core.checks import one_of, positive
+from ...core.shape import Array
+
+# Neighbouring Fibonacci numbers: multiples of the one, modulo the other, spread most evenly.
+_STRIDE, _PERIOD = 28657, 46368
 
 
 @dataclass(frozen=True)
@@ -58,10 +64,63 @@ class Amounts:
         repeats, weights = (each and tuple(each[at] for at in parts) for each in (self.repeats, self.weights))
         return Amounts(self.by, repeats, weights, self.temperature)
 
-    def once(self) -> Amounts:
+    @staticmethod
+    def once(phases: Sequence[Amounts]) -> Amounts:
         """One pass over each part that is taken at all."""
-        taken = self.repeats or self.weights
-        return Amounts(self.by, repeats=tuple(min(1, math.ceil(n)) for n in taken)) if taken else Amounts(self.by)
+        taken = zip(*(each.repeats or each.weights or () for each in phases))
+        return Amounts(phases[0].by, repeats=tuple(int(any(own)) for own in taken) or None)
+
+
+def checked_phases(names: Sequence[Hashable], phases: Any, by: str) -> tuple[Amounts, ...]:
+    """A part that a phase does not name has no share in it."""
+    if isinstance(phases, (str, Mapping)) or not isinstance(phases, Iterable) or not (phases := list(phases)):
+        raise ValueError(f"phases must be a list of (total, weights), one for each epoch, not {phases!r}")
+    found = []
+    for number, phase in enumerate(phases):
+        if not isinstance(phase, Sequence) or len(phase) != 2:
+            raise ValueError(f"phase {number} must be a pair (total, weights), not {phase!r}")
+        total, weights = phase
+        weights = _by_part(f"the weights of phase {number}", weights, names, 0)
+        found.append(Amounts.checked(names, None, weights, None, by, positive(f"the total of phase {number}", total)))
+    return tuple(found)
+
+
+class Asked(NamedTuple):
+    """The passes over each leaf in one epoch. With `promptly`, a fraction f reaches every sample in 1/f epochs."""
+
+    passes: Array
+    promptly: bool
+
+    def samples(self, counts: Array, first: int, stop: int) -> Array:
+        """How many samples the epochs from `first` to `stop` take of leaves that have so many.
+
+        Each epoch takes as many in all. Where that leaves parts of a sample, the leaves take turns at them.
+
+        >>> Asked(np.array([0.25, 0.25]), False).samples(np.array([10, 2]), 0, 2).tolist()
+        [5.0, 1.0]
+        """
+        each = counts * self.passes
+        each = np.where(np.abs(each - np.round(each)) <= 1e-8 * each, np.round(each), each)
+        if self.promptly:
+            least = np.ceil(counts / np.ceil(1 / np.maximum(self.passes, 1e-300) - 1e-6))
+            each = np.where(each >= 1, np.maximum(np.round(each), least * (self.passes < 1)), each)
+        over = np.cumsum(np.append(0, each % 1))
+        if over[-1]:
+            rare = ((each > 0) & (each < 1)).any()  # those must come at some time
+            over = over / over[-1] * max(round(over[-1]), rare)
+        result: Array = np.floor(each) * (stop - first) + np.diff(_rounded(over, stop) - _rounded(over, first))
+        return result
+
+
+def _rounded(values: Array, epochs: int) -> Array:
+    """The sum over so many epochs of each value, rounded up or down by a threshold that differs from epoch to epoch."""
+
+    def ups(count: int) -> Array:
+        return np.sort((np.arange(count) * _STRIDE % _PERIOD + 0.5) / _PERIOD).searchsorted(values % 1)
+
+    rounds, more = divmod(epochs, _PERIOD)
+    result: Array = np.floor(values) * epochs + ups(more) + (rounds and rounds * ups(_PERIOD))
+    return result
 
 
 def _by_part(argument: str, given: Any, names: Sequence[Hashable], default: float | None) -> tuple[float, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,62 +13,67 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...core.seeds import generator
-from ...core.shape import Array
+from ...core.shape import Array, describe
 from ...plans.course import Tally
-from ...plans.population import BLOCK_SIZE, Population
 from ...sizing.measure import Measure
 from ...storage.files import digest
 from ..columns import Column
 from ..counts import Tallies
 from ..source import Block, Cut, Leaf, Pipe, Request, Source
 from ..tar.reader import Reader
-from .amounts import Amounts
+from .amounts import Amounts, Asked
 from .chain import Chain
-from .quotas import Draw
-from .rows import joined, part_rows
+from .line import Line, LineBlock, read_block
+from .places import Place, parsed
+from .supply import Feeder, Supply
 
-_MOST_ROWS = 1 << 40
-# Quotas of at least one may take more than was asked. Above this share of a block, that gets a warning.
-_EXCESS = 0.01
-_APART = 0.6180339887  # so that many parts do not all round the same way
+# An epoch's length is counted before it begins. So it may pass this many samples only with this few passes.
+_MANY_ROWS, _FEW_PASSES = 10**9, 100
 
 
 class Part(NamedTuple):
     name: Hashable
     source: Source
     pipes: tuple[Pipe, ...] = ()
-
-
-class _Known(NamedTuple):
-    """What a mix has worked out under one measure, for each leaf."""
-
-    measure: Measure | None
-    used_length: float
-    sizes: Array  # leaves × (samples, length)
-    passes: list[float]
+    seed: int = 0
 
 
 class Mix(Source):
-    """A mix inside a mix is flattened: each of its leaves is passed over as often as both together ask."""
+    """A mix inside a mix is flattened: each of its leaves is passed over as often as both together ask.
 
-    def __init__(self, parts: Sequence[Part], amounts: Amounts, seed: int) -> None:
-        self._parts, self._amounts, self._seed = parts, amounts, seed
+    `phases` has the amounts of each epoch, and the last of them go on.
+    """
+
+    def __init__(self, parts: Sequence[Part], phases: Sequence[Amounts], seed: int) -> None:
+        self._parts, self._phases, self._seed = parts, phases, seed
         self._leaves = [
-            Leaf(part.name, leaf.source, leaf.pipes + part.pipes) for part in parts for leaf in part.source.leaves()
+            Leaf(part.name, leaf.source, leaf.pipes + part.pipes, (*leaf.seeds, *[part.seed] * bool(part.seed)))
+            for part in parts
+            for leaf in part.source.leaves()
         ]
         self._shards = Chain([leaf.source.shards for leaf in self._leaves])
-        self._known: _Known | None = None
-        self._whole: dict[int, Block] = {}  # the leaves' blocks under that measure, while they are small together
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_whole": {}}
+        # What has been worked out for the last stage that asked: its feeders by their blocks, and its last supply.
+        self._stage: Request | None = None
+        self._feeders: dict[tuple[int, ...] | None, list[Feeder]] = {}
+        self._supply: tuple[Request, Supply] | None = None
 
     @property
     def shards(self) -> Chain:
         return self._shards
 
-    def rotates(self, request: Request) -> bool:
-        return any(passes % 1 for passes in self._worked_out(request).passes)
+    @property
+    def seeds(self) -> Sequence[int]:
+        return [seed for leaf in self._leaves for seed in leaf.seeds]
+
+    @property
+    def steady_from(self) -> int:
+        return max(len(self._phases) - 1, *(part.source.steady_from for part in self._parts))
+
+    def supply(self, request: Request) -> Supply | None:
+        return self._supplied(request)
+
+    def turn(self, request: Request) -> Any:
+        return self._supplied(request).turn(request.epoch)
 
     def stand_ins(self) -> Array:
         firsts = self.shards.firsts
@@ -77,11 +82,10 @@ class Mix(Source):
     def leaves(self) -> Sequence[Leaf]:
         return self._leaves
 
-    def leaf_passes(self, sizes: Array) -> list[float]:
-        """From the leaves' sizes, as rows of (samples, length)."""
+    def leaf_passes(self, sizes: Array, epoch: int) -> list[float]:
         ends = np.cumsum([len(part.source.leaves()) for part in self._parts])
         by_part = np.split(sizes, ends[:-1])
-        inner = [part.source.leaf_passes(own) for part, own in zip(self._parts, by_part)]
+        inner = [part.source.leaf_passes(own, epoch) for part, own in zip(self._parts, by_part)]
         totals = [float(own[:, self._unit] @ passes) for own, passes in zip(by_part, inner)]
         for part, own in zip(self._parts, by_part):
             if not own[:, 0].all():
@@ -89,70 +93,51 @@ class Mix(Source):
                     f"the part {part.name!r} of the mix has no samples left after its filters and the handler; "
                     "loosen where(), or remove the part"
                 )
-        outer = self._amounts.passes(totals)
+        outer = self._phases[min(epoch, len(self._phases) - 1)].passes(totals)
         return [float(f"{times * each:.9g}") for times, passes in zip(outer, inner) for each in passes]
 
     def weighs_length(self) -> bool:
-        return self._amounts.by == "length" or any(part.source.weighs_length() for part in self._parts)
+        return bool(self._unit) or any(part.source.weighs_length() for part in self._parts)
 
     def extent(self, request: Request) -> int:
-        known = self._worked_out(request)
-        rows = math.ceil(known.sizes[:, 0] @ known.passes)
-        if rows > _MOST_ROWS:
-            raise ValueError(f"the mix asks for {rows:,} samples an epoch, over {_MOST_ROWS:,}; lower repeats or total")
-        return max(rows, self._stored(request))
+        """Its rows, or if that is more, the stored samples that are looked at to find them."""
+        supply = self._supplied(request)
+        passes, looked_at = supply.asked(request.epoch).passes, dict[int, float]()
+        for leaf, own in zip(self._leaves, passes):
+            shards = leaf.source.shards
+            looked_at[id(shards)] = max(looked_at.get(id(shards), 0), int(shards.starts[-1]) * min(1, own))
+        rows = float(passes @ [each.line.whole.samples for each in supply.feeders])
+        return math.ceil(round(max(rows, sum(looked_at.values())), 3))
 
     def block(self, cut: Cut, request: Request) -> Block:
-        known, populations, chosen, excess = self._worked_out(request), [], [], {}
-        problems: dict[int, str] = {}
-        for at, (leaf, passes, first) in enumerate(zip(self._leaves, known.passes, self.shards.firsts.tolist())):
-            read = functools.partial(self._sound, at, request)
-            own, found = self._leaf_block(at, request, cut).sound()
-            # The rounding is carried from block to block, which is exact where no filter makes them uneven.
-            before = int(known.sizes[at, 0]) * cut.number // cut.of
-            draw = Draw(generator("turns", self._seed, at, cut.number), (0.5 + before * passes + at * _APART) % 1)
-            rows = list(part_rows(read, own, cut, passes, request, draw, promptly=self._amounts.repeats is not None))
-            populations += [replace(each, numbers=each.stored(np.arange(each.count)) + first) for each in rows]
-            chosen.append(own.stored(own.rows(np.arange(len(own)))) + first)
-            problems |= {number + first: problem for number, problem in found.items() if passes}
-            if 0 < passes < 1:
-                excess[leaf.name] = sum(map(len, rows)) - math.ceil(passes * len(own))
-        population = replace(joined(populations) if populations else Population(0), by_length=bool(self._unit))
-        if sum(excess.values()) > max(1, _EXCESS * len(population)):
-            warnings.warn(
-                f"the mix takes more than was asked of the part {max(excess, key=excess.__getitem__)!r}: every bucket "
-                "must give at least one sample in each block, so that none is left out for good; use fewer buckets, "
-                "a larger block_size, or a larger total",
-                stacklevel=2,
-            )
-        return Block(population, chosen=np.concatenate(chosen), unplanned=problems)
+        return self._supplied(request).block(cut, request.epoch)
 
     def columns(self, cut: Cut, columns: Sequence[Column]) -> list[Any]:
         raise TypeError("a mix's parts each have columns of their own")
 
     def key(self) -> Any:
         keys = [part.source.key() for part in self._parts]
-        return None if None in keys else ["mix", keys, self._amounts, self._seed]
+        return None if None in keys else ["lines", keys, self._seed]
 
     def sizes_key(self, measure: Measure | None) -> Any:
         keys = [leaf.source.sizes_key(measure) for leaf in self._leaves]
         return None if None in keys else keys
 
-    def epoch_facts(self) -> dict[str, Any]:
-        inner = [part.source.epoch_facts() for part in self._parts]
-        return {"the mix's amounts (a digest)": digest(self._amounts, inner)}
+    def epoch_facts(self, request: Request) -> dict[str, Any]:
+        return {"the mix's amounts (a digest)": self.turn(request)}
 
     def wrapped(self, wrap: Callable[[Source], Source]) -> Source:
-        return Mix([part._replace(source=part.source.wrapped(wrap)) for part in self._parts], self._amounts, self._seed)
+        return Mix([part._replace(source=part.source.wrapped(wrap)) for part in self._parts], self._phases, self._seed)
 
     def only(self, keeps: Callable[[Source], bool]) -> Source | None:
         left = {at: source for at, part in enumerate(self._parts) if (source := part.source.only(keeps))}
-        parts, amounts = [self._parts[at]._replace(source=left[at]) for at in left], self._amounts.of(list(left))
-        return Mix(parts, amounts, self._seed) if parts and any(amounts.repeats or amounts.weights or [1]) else None
+        parts = [self._parts[at]._replace(source=left[at]) for at in left]
+        phases = [own for each in self._phases if any((own := each.of(list(left))).repeats or own.weights or [1])]
+        return Mix(parts, phases, self._seed) if parts and phases else None
 
     def evaluation(self) -> Source:
         parts = [part._replace(source=part.source.evaluation()) for part in self._parts]
-        return Mix(parts, self._amounts.once(), self._seed)
+        return Mix(parts, [Amounts.once(self._phases)], self._seed)
 
     def complete(self, numbers: Array, samples: list[Any]) -> None:
         if not self._completing:
@@ -171,29 +156,6 @@ class Mix(Source):
     def notes(self, numbers: Array) -> dict[str, list[Any]]:
         return {"__source__": [self._leaves[at].name for at in self._leaf_of(numbers).tolist()]}
 
-    def shares(self, request: Request, read: Callable[[], Population]) -> dict[Any, dict[str, float]]:
-        known, population = self._worked_out(request), read()
-        rows = population.rows(np.arange(len(population)))
-        leaves, sizes = self._leaf_of(population.stored(rows)), population.true_sizes
-        real: Array
-        if not self._unit:
-            real = np.bincount(leaves, minlength=len(self._leaves))
-        elif sizes is not None:
-            real = np.bincount(leaves, np.minimum(sizes.columns()[2][rows], request.used_length), len(self._leaves))
-        else:  # a plan that needs no lengths has none, and goes by each leaf's mean
-            real = np.bincount(leaves, minlength=len(self._leaves)) * known.sizes[:, 1] / known.sizes[:, 0]
-        stored = known.sizes[:, self._unit]
-        starts = np.cumsum([0, *(len(part.source.leaves()) for part in self._parts[:-1])])
-        asked, real, stored = (np.add.reduceat(each, starts) for each in (stored * known.passes, real, stored))
-        return {
-            part.name: {
-                "asked_share": round(float(a / asked.sum()), 8),
-                "real_share": float(r / real.sum()),
-                "passes": round(float(a / s), 8),
-            }
-            for part, a, r, s in zip(self._parts, asked, real, stored)
-        }
-
     @functools.cached_property
     def _completing(self) -> set[int]:
         return {at for at, leaf in enumerate(self._leaves) if leaf.source.joined}
@@ -201,72 +163,112 @@ class Mix(Source):
     @property
     def _unit(self) -> int:
         """The column of the leaves' sizes that shares count."""
-        return int(self._amounts.by == "length")
+        return int(self._phases[0].by == "length")
 
     def _leaf_of(self, numbers: Any) -> Any:
         return self.shards.firsts.searchsorted(numbers, "right") - 1
 
-    def _stored(self, request: Request) -> int:
-        """Parts that are cut from the same shards share their rows."""
-        return sum({id(leaf.source.shards): leaf.source.extent(request) for leaf in self._leaves}.values())
+    def _supplied(self, request: Request) -> Supply:
+        request = replace(request, epoch=0)
+        if (held := self._supply) is None or held[0] != request:
+            if (stage := replace(request, outset=None)) != self._stage:
+                self._stage, self._feeders = stage, {}
+            feeders = self._fed(stage, None)
+            # A part keeps the blocks that its place was counted in.
+            earlier = parsed(request.outset.places) if request.outset else {}
+            blocks = tuple(earlier.get(each.key, each.place).blocks for each in feeders)
+            if blocks != tuple(each.place.blocks for each in feeders):
+                feeders = self._fed(stage, blocks)
+            asked = functools.partial(self._asked, np.array([each.line.whole for each in feeders]))
+            supply = Supply(feeders, request, asked, self.steady_from, bool(self._unit))
+            for epoch in range(self.steady_from + 1):
+                supply.asked(epoch)  # so that a late phase is refused now
+            held = self._supply = request, supply
+        return held[1]
 
-    def _worked_out(self, request: Request) -> _Known:
-        if (known := self._known) is None or known[:2] != (request.measure, request.used_length):
-            self._whole, small = {}, self._stored(request) <= BLOCK_SIZE
-            sizes, kin = np.zeros((len(self._leaves), 2)), dict[int, list[int]]()
-            for at, leaf in enumerate(self._leaves):
-                kin.setdefault(id(leaf.source.shards), []).append(at)
-            for leaves in kin.values():
-                sizes[leaves] = self._sizes(leaves, request, small)
-            for at in np.flatnonzero(sizes[:, 0] == 0).tolist():
-                self._refuse_failed(self._leaves[at], request)
-            self._known = known = _Known(request.measure, request.used_length, sizes, self.leaf_passes(sizes))
-        return known
+    def _asked(self, sizes: Array, epoch: int) -> Asked:
+        passes = np.array(self.leaf_passes(sizes, epoch))
+        rows, most = sizes[:, 0] @ passes, max(_MANY_ROWS, _FEW_PASSES * sizes[:, 0].sum())
+        who = f"phase {epoch} of the mix" if self.steady_from else "the mix"
+        if rows > most:
+            raise ValueError(
+                f"{who} asks for {rows:.4g} samples an epoch, of {sizes[:, 0].sum():,.0f}, and the limit is "
+                f'{most:,.0f}; lower repeats or total, or pass by="length" if the total is in tokens or seconds'
+            )
+        if rows < 1 - 1e-6:
+            raise ValueError(f"{who} asks for {rows:.2g} samples an epoch; raise repeats or total")
+        return Asked(passes, self._phases[0].repeats is not None)
 
-    def _sizes(self, leaves: Sequence[int], request: Request, small: bool) -> Array:
-        """The samples and the length of leaves that are cut from the same shards, and so take each block in turn.
+    def _fed(self, stage: Request, blocks: tuple[int, ...] | None) -> list[Feeder]:
+        """The leaves in so many blocks each. By default, one block of each of them together fills a block."""
+        if blocks not in self._feeders:
+            request = self._counted(stage)
+            extents = [leaf.source.extent(request) for leaf in self._leaves]
+            # Parts that are cut from the same shards share their rows, and so are counted together.
+            stored = sum({id(leaf.source.shards): extent for leaf, extent in zip(self._leaves, extents)}.values())
+            kin: dict[tuple[int, int], list[int]] = {}
+            for at, (leaf, extent) in enumerate(zip(self._leaves, extents)):
+                own = blocks[at] if blocks else -(-stored // request.block_size)
+                kin.setdefault((id(leaf.source.shards), max(1, min(own, extent))), []).append(at)
+            lines = {
+                at: line for (_, n), group in kin.items() for at, line in zip(group, self._lines(group, n, request))
+            }
+            self._feeders[blocks] = self._named([lines[at] for at in range(len(lines))])
+        return self._feeders[blocks]
 
-        Those of a large mix are kept, like a plan's counts.
-        """
-        sources, counted = [self._leaves[at].source for at in leaves], self._counted(request)
-        blocks = -(-sources[0].extent(counted) // BLOCK_SIZE)
+    def _lines(self, leaves: Sequence[int], blocks: int, request: Request) -> list[tuple[Line, LineBlock | None]]:
+        """Each with its block, if it has but one. The counts of several are kept, like a plan's."""
+        sources = [self._leaves[at].source for at in leaves]
 
-        def size(at: int, number: int) -> list[float]:
-            block = self._leaves[at].source.block(Cut(number, blocks), counted)
-            if small and counted is request:
-                self._whole[at] = block
-            population = block.sound()[0]
-            lengths = 0 if population.sizes is None else population.member_sizes().columns()[2]
-            return [len(population), np.minimum(lengths, request.used_length).sum()]
+        def read(number: int) -> list[LineBlock]:
+            return [read_block(source, Cut(number, blocks, request.shuffled), request) for source in sources]
 
-        def count(number: int) -> Tally:
-            return {"sizes": np.array([size(at, number) for at in leaves], float)}
+        def count(found: Sequence[LineBlock]) -> Tally:
+            return {"lines": np.array([block.tally() for block in found], float)}
 
-        if small:
-            return count(0)["sizes"]
-        keys = [key for each in sources for key in (each.key(), each.sizes_key(counted.measure))]
-        key = None if None in keys else [keys, "sizes", blocks, float(request.used_length)]
-        tallies = Tallies(key, blocks, sources[0].shards.counts_home)
-        sizes: Array = np.sum([tally["sizes"] for tally in tallies.gather(count)], axis=0)
-        return sizes
+        lone: Sequence[LineBlock | None] = [None] * len(sources)
+        if blocks == 1:
+            tallies = [count(lone := read(0))]
+        else:
+            keys = [key for each in sources for key in (each.key(), each.sizes_key(request.measure))] + [request.key]
+            key = None if None in keys else [keys, "lines", blocks, float(request.used_length), request.shuffled]
+            tallies = Tallies(key, blocks, sources[0].shards.counts_home).gather(lambda number: count(read(number)))
+        turns = generator("turns", self._seed).permutation(blocks) if request.shuffled else np.arange(blocks)
+        by_leaf = np.stack([tally["lines"] for tally in tallies], 1)  # leaves × blocks × counts
+        return [(Line(source, request, own, turns), block) for source, own, block in zip(sources, by_leaf, lone)]
+
+    def _named(self, lines: Sequence[tuple[Line, LineBlock | None]]) -> list[Feeder]:
+        feeders, twins = [], Counter[str]()
+        for leaf, (line, lone), first in zip(self._leaves, lines, self.shards.firsts.tolist()):
+            stored = leaf.source.shards.identity
+            data = digest(stored["shard contents"], line.count, line.chosen, leaf.seeds)
+            twins[data] += 1
+            key = digest(data, twins[data])[:12]
+            line.seed = self._seed, key
+            if lone:
+                line.hold(0, lone)
+            if not line.whole.samples:
+                self._refuse_failed(leaf, line)
+            fingerprint = stored["shard bytes"] and stored["shard bytes"][:8]
+            place = Place(str(leaf.name), fingerprint, line.measured, line.blocks)
+            feeders.append(Feeder(key, leaf.name, first, line, place))
+        return feeders
 
     def _counted(self, request: Request) -> Request:
         """Shares by length need lengths, even where the stage does not."""
         lacks = request.measure is None and self.weighs_length()
         return replace(request, measure=Measure(measures="length")) if lacks else request
 
-    def _refuse_failed(self, leaf: Leaf, request: Request) -> None:
-        """Raises if an empty leaf is so because its samples have problems."""
-        blocks = -(-leaf.source.extent(counted := self._counted(request)) // BLOCK_SIZE)
-        if problems := leaf.source.block(Cut(0, blocks), counted).sound()[1]:
+    def _refuse_failed(self, leaf: Leaf, line: Line) -> None:
+        """Raises if a leaf has nothing to give because its samples have problems."""
+        block = line.block(0)
+        problems = block.problems
+        if len(block.population) and (sizes := block.population.sizes):
+            why = f"is {describe(sizes[0])}, which fits no batch; raise the budget or the capacity, or pass overlong="
+            problems = {int(block.population.stored(0)): why}
+        if problems:
             with contextlib.closing(Reader(leaf.source.shards)) as reader:
                 first = reader.name(min(problems))
             raise ValueError(
                 f"no sample of the part {leaf.name!r} of the mix can be used; sample {first} {problems[min(problems)]}"
             )
-
-    def _leaf_block(self, at: int, request: Request, cut: Cut) -> Block:
-        return (cut.of == 1 and self._whole.get(at)) or self._leaves[at].source.block(cut, request)
-
-    def _sound(self, at: int, request: Request, cut: Cut) -> Population:
-        return self._leaf_block(at, request, cut).sound()[0]

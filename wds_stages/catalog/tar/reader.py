@@ -28,6 +28,7 @@ from .index_store import IndexStore
 from .indexing import Entry
 from .shard_list import ShardList
 
+_LEAST_OPEN = 4
 _ONE_READ = 1 << 30  # os.pread stops at 2 GiB
 
 
@@ -167,7 +168,7 @@ class OpenShard:
 def _most_open() -> int:
     """Each open shard takes two file handles. This leaves room for a second reader and for the program's own."""
     handles = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return max(4, min(handles if handles > 0 else 1 << 20, 8192) // 6)
+    return max(_LEAST_OPEN, min(handles if handles > 0 else 1 << 20, 8192) // 6)
 
 
 class Reader:
@@ -238,7 +239,7 @@ class Reader:
 class SideReader:
     """For a source that reads beside the dataset's own Reader. Each process and thread gets a Reader of its own."""
 
-    _IN_USE: ClassVar[weakref.WeakSet[Reader]] = weakref.WeakSet()
+    _USED: ClassVar[threading.local] = threading.local()  # `readers` has this thread's, the last used last
 
     def __init__(self, shards: ShardList) -> None:
         self._shards, self._own = shards, threading.local()
@@ -247,13 +248,21 @@ class SideReader:
         return SideReader, (self._shards,)
 
     def get(self) -> Reader:
+        """Together they keep no more shards open than one Reader would."""
         if getattr(self._own, "process", None) != os.getpid():
             self._own.process, self._own.reader = os.getpid(), Reader(self._shards)
             weakref.finalize(self._own.reader, _close, self._own.reader._open)
-            self._IN_USE.add(self._own.reader)
-            for each in (readers := list(self._IN_USE)):  # together they open no more than one
-                each.most_open = max(4, _most_open() // len(readers))
         reader: Reader = self._own.reader
+        used = vars(self._USED).setdefault("readers", weakref.WeakKeyDictionary())
+        known = used.pop(reader, False)
+        used[reader] = True
+        if not known:
+            most = _most_open()
+            for idle in list(used)[: -max(2, most // _LEAST_OPEN)]:
+                idle.close()
+                del used[idle]
+            for each in used:
+                each.most_open = max(_LEAST_OPEN, most // len(used))
         return reader
 
 

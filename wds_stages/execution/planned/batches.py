@@ -44,14 +44,17 @@ class PlannedBatches:
         _, real, shape = share.batch(row)
         # Repeats copy the samples at the front, which are transformed once.
         count, start = int(np.count_nonzero(real)), int(share.bounds[row])
-        front = slice(start, start + max(1, count))
+        arranged = "run" in share.marks  # then they lie anywhere, and may be other samples
+        front = slice(start, start + (len(real) if arranged else max(1, count)))
         samples, shards, positions = reader.read(row, np.arange(front.start, front.stop))
         self._skips.counts.reading += time.perf_counter() - began
         numbers, labels = share.indices[front], self._rule.labels(step, share.lr_scales[row])
         self._source.complete(numbers, samples)
         rows = share.marks["row"][share.rows(row)].tolist() if "row" in share.marks else None
         frame = Frame(shape, len(real), labels, rows, notes=self._source.notes(numbers))
-        if count and not (self._own_pipes or self._before or self._transforming.transform):
+        if "used" in share.marks:
+            frame = frame._replace(used=share.marks["used"][front].tolist())
+        if count == len(real) and not (self._own_pipes or self._before or self._transforming.transform):
             wholes = share.marks["whole"][front].tolist() if "whole" in share.marks else None
             if (batch := self._collating.as_stored(samples, wholes, frame)) is not NO_BATCH:
                 return batch
@@ -60,9 +63,20 @@ class PlannedBatches:
         if rows is not None:
             columns = (marks.get(axis) or itertools.repeat(1, len(samples)) for axis in Shape._fields)
             frame = frame._replace(shapes=list(map(Shape, *columns)))
-        items = self._items(numbers, samples, origins, Use.of_marks(marks, len(samples)), frame, report=count > 0)
-        batch = self._collating.batch(items, count, frame)
-        return self._stand_in(reader, row, frame) if batch is NO_BATCH else batch
+        uses = Use.of_marks(marks, len(samples))
+        if arranged:
+            items: list[Item | None] = [None] * len(real)
+            for report in (True, False):
+                places = np.flatnonzero(real == report).tolist()
+                own: list[list[Any]] = [[each[at] for at in places] for each in (samples, origins, uses)]
+                made = self._items(numbers[places], own[0], own[1], own[2], frame, report=report)
+                for at, item in zip(places, made):
+                    items[at] = item
+            batch = self._collating.batch(items, set(np.flatnonzero(real).tolist()), frame._replace(runs=marks["run"]))
+        else:
+            items = self._items(numbers, samples, origins, uses, frame, report=count > 0)
+            batch = self._collating.batch(items, range(count), frame)
+        return self._stand_in(reader, row, frame._replace(used=None)) if batch is NO_BATCH else batch
 
     def _origins(self, shuffles: list[int], shards: list[int], positions: list[int]) -> list[Origin]:
         """They do not depend on where a shard lies or is listed, but a shard listed twice is two."""
@@ -143,7 +157,7 @@ class PlannedBatches:
             items = self._items(
                 numbers, stored, self._origins([shuffle], [shard], [position]), [use], own, report=False
             )
-            batch = self._collating.batch(items, 0, own._replace(notes=self._source.notes(numbers)))
+            batch = self._collating.batch(items, (), own._replace(notes=self._source.notes(numbers)))
             if batch is not NO_BATCH:
                 return batch
         self._skips.failures.finish()

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import webdataset as wds
 from webdataset.compat import FluidInterface
 
+from ...catalog.choose.labels import labelled
 from ...catalog.source import Source
 from ...core.checks import function, whole
 from ...core.errors import Handler
@@ -25,7 +26,9 @@ from ...media.needs import Needs
 from ...plans.course import Stretch
 from ...plans.population import BLOCK_SIZE, Recipe, Shuffle
 from ...plans.position import Position
+from ...rules.arrange import PART
 from ...rules.plan_epoch import checked_shuffle
+from ...rules.rule import Rule
 from ...sizing.axis import Axis
 from ...sizing.resolve import Size, Sizing
 from ..epochs import Epochs, Pass
@@ -115,7 +118,9 @@ class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # t
 
     def prepare_data(self) -> None:
         """Builds the indexes and the counts that are missing."""
-        self.shares.blocks().identity()
+        blocks = self.shares.blocks()
+        blocks.identity()
+        blocks.counts()
 
     def __copy__(self: Dataset) -> Dataset:
         result = object.__new__(type(self))
@@ -167,9 +172,13 @@ class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # t
     def prepare(self, position: Position, epoch_steps: int | None = None) -> Prepared:
         return self.shares.prepare(position, *self.ranks.get(), epoch_steps)
 
-    def epoch_facts(self) -> dict[str, Any]:
+    def epoch_facts(self, position: Position) -> dict[str, Any]:
         """What a state from the middle of an epoch must agree with, besides the data."""
-        return {"stage seed": self.batching.seed if self.batching else 0} | self.source.epoch_facts()
+        return {"stage seed": self.batching.seed if self.batching else 0} | self.source_facts(position)
+
+    def source_facts(self, position: Position) -> dict[str, Any]:
+        settings = self.shares.blocks(position).settings
+        return settings.source.epoch_facts(settings.request(position.epoch))
 
     def check_ranks(self, stretch: Stretch) -> None:
         if (world_size := stretch.position.legs[-1].world_size) > 1:
@@ -240,14 +249,14 @@ class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # t
     def facts(self, stretch: Stretch) -> dict[str, Any]:
         """What all ranks have in common. One with older indexes does not know the shards' bytes."""
         position, leg = stretch.position, stretch.position.legs[-1]
-        data = self.shares.blocks(position.recipe).identity() | {"shard bytes": None}
+        data = self.shares.blocks(position).identity() | {"shard bytes": None}
         place = {"epoch": position.epoch, "step": stretch.done, "world_size": leg.world_size, "steps": stretch.length}
-        return data | self.source.epoch_facts() | leg.settings | place | {"plan": leg.plan or 0}
+        return data | self.source_facts(position) | leg.settings | place | {"plan": leg.plan or 0}
 
     def _turns(
         self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int, seed: Callable[..., None] | None
     ) -> Generator[tuple[Stretch, Any], None, None]:
-        settings = self.shares.blocks(prepared.stretch.position.recipe).settings
+        settings = self.shares.blocks(prepared.stretch.position).settings
         stage, (rank, world_size) = self.batching, self.ranks.get()
         skips = Skips(Failures(settings.handler), counts)
         make: Maker = PlannedSamples(self.source, skips)
@@ -282,9 +291,19 @@ class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # t
         stage = self.batching or batched(1)
         before = self.pipeline[1 : self.pipeline.index(stage)] if self.batching else []
         handler, size = self.handler if stage.own_handler is None else stage.own_handler, self.block_size or BLOCK_SIZE
-        settings = Settings(self.source, stage.rule, None, handler, self.seed, self.shuffled, size)
+        source = _with_column(self.source, stage.rule)
+        settings = Settings(source, stage.rule, None, handler, self.seed, self.shuffled, size)
         self.shares = Shares(settings, functools.partial(planned_axis, self.source, stage, before))
         self.checked = False
+
+
+def _with_column(source: Source, rule: Rule) -> Source:
+    if rule.column != PART:
+        return source if rule.column is None else labelled(source, rule.column)
+    if source.leaves()[0].source is source:
+        raise ValueError("this arrange= goes by the parts of a mix, and the dataset is not one; use ws.mix")
+    rule.check_parts(list(dict.fromkeys(leaf.name for leaf in source.leaves())))
+    return source
 
 
 def flattened(dataset: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from ...catalog.mixing.amounts import Amounts
+from ...catalog.mixing.amounts import Amounts, checked_phases
 from ...catalog.mixing.mix import Mix, Part
 from ...catalog.source import Source
 from ...core.checks import whole
@@ -26,6 +26,7 @@ def mix(
     temperature: float | None = None,
     by: str = "samples",
     total: float | None = None,
+    phases: Sequence[tuple[float, Mapping[Any, float] | Sequence[float]]] | None = None,
     seed: int = 0,
     shuffle: Shuffle = True,
     rank: int | None = None,
@@ -33,8 +34,9 @@ def mix(
 ) -> PlannedDataset:
     """A planned dataset that blends named ones, evenly over the epoch and the ranks. Its batches carry `__source__`.
 
-    With 2.5 passes over a part, each sample comes 2 or 3 times, and they take turns at the third from epoch to
-    epoch. A step such as `.decode()` on a part applies to that part. Give at most one of the first three.
+    Each part keeps its place from epoch to epoch, so no sample comes again before the others have come. A loader's
+    state keeps those places, and loads into a mix with other amounts or parts. A step such as `.decode()` on a part
+    applies to that part. Give at most one of `repeats`, `weights`, `temperature` and `phases`.
 
     Args:
         repeats: passes over each part in an epoch; 1 for a part that is not named.
@@ -42,7 +44,9 @@ def mix(
         temperature: shares in proportion to size ** (1 / temperature); `math.inf` makes them equal.
         by: what shares count: "samples", or "length" (tokens, seconds or frames, as the stage measures them).
         total: the epoch's size in that unit; by default, the sum of the parts' sizes.
-        seed, shuffle: the mix's own apply, and not its parts'.
+        phases: a (total, weights) for each epoch. The last one repeats.
+        seed: the order depends on it and on the parts' own seeds.
+        shuffle: the mix's own applies, and not its parts'.
         rank, world_size: by default, those that the parts were given.
 
         mix({"photos": photos, "art": art}, weights={"photos": 3, "art": 1}).compose(stage)
@@ -50,8 +54,15 @@ def mix(
     if not isinstance(parts, Mapping) or not parts:
         raise TypeError('mix needs a dict of named datasets, as in mix({"photos": a, "art": b})')
     datasets = {name: _checked(name, flattened(part)) for name, part in parts.items()}
-    amounts = Amounts.checked(list(datasets), repeats, weights, temperature, by, total)
-    own = [Part(name, dataset.source, tuple(dataset.pipeline[1:])) for name, dataset in datasets.items()]
+    if phases is None:
+        amounts: Sequence[Amounts] = [Amounts.checked(list(datasets), repeats, weights, temperature, by, total)]
+    elif any(each is not None for each in (repeats, weights, temperature, total)):
+        raise ValueError(
+            "phases give each epoch's total and weights, so remove repeats, weights, temperature and total"
+        )
+    else:
+        amounts = checked_phases(list(datasets), phases, by)
+    own = [Part(name, each.source, tuple(each.pipeline[1:]), each.seed) for name, each in datasets.items()]
     if rank is None and world_size is None:
         given = _distinct(dataset.ranks.given for dataset in datasets.values() if dataset.ranks.given)
         if len(given) > 1:

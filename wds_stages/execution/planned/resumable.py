@@ -61,7 +61,7 @@ class Resumable:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if (version := state.get("version")) not in (1, VERSION):
             raise ValueError(f"the dataset's state has version {version!r}, not {VERSION}; upgrade wds-stages")
-        recipe = self._dataset.shares.recipe._replace(planner=_PLANNER_OF_VERSION_1)
+        recipe = self._dataset.shares.blocks().recipe._replace(planner=_PLANNER_OF_VERSION_1)
         start = Position(whole("epoch", state["epoch"], 0), recipe=recipe) if version == 1 else Position.parse(state)
         if found := known_differences(self._facts(start), state["facts"]):
             raise ValueError(
@@ -94,4 +94,4 @@ class Resumable:
         return self._turns
 
     def _facts(self, start: Position) -> dict[str, Any]:
-        return self._dataset.facts(self._dataset.prepare(start).stretch) | self._dataset.epoch_facts()
+        return self._dataset.facts(self._dataset.prepare(start).stretch) | self._dataset.epoch_facts(start)

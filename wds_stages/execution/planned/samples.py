@@ -34,6 +34,7 @@ class PlannedSamples:
         """One sample a step, and no repeats."""
         rows, start, many = np.arange(turns.start, turns.stop, turns.step), 0, 1
         rows, counts = rows[reader.share.real[rows]], self.skips.counts
+        used = reader.share.marks.get("used")
         while start < len(rows):
             began, places = time.perf_counter(), rows[start : start + many]
             samples, numbers = reader.read(int(rows[start]), places, _SAMPLES_AT_ONCE)[0], reader.share.indices[places]
@@ -49,15 +50,16 @@ class PlannedSamples:
                 if type(sample) is dict:
                     self.skips.failures.succeeded()
                     counts.emitted += 1
-                    yield (
-                        self._noted(sample, int(numbers[at]), {k: v[at] for k, v in notes.items()}) if notes else sample
-                    )
+                    if notes:
+                        length = 0 if used is None else used[places[at]].item()
+                        sample = self._noted(sample, int(numbers[at]), {k: v[at] for k, v in notes.items()}, length)
+                    yield sample
                 else:
                     self.skips.skip(sample)
                     yield NOTHING
 
-    def _noted(self, sample: dict[str, Any], number: int, notes: dict[str, Any]) -> Any:
+    def _noted(self, sample: dict[str, Any], number: int, notes: dict[str, Any], length: float) -> Any:
         """A sample of a mix, after its part's own steps."""
-        self.skips.counts.add_parts([notes["__source__"]])
+        self.skips.counts.add_part(notes["__source__"], 1, length)
         kept = piped(sample, self.source.pipes(number))
         return NOTHING if not kept else kept[0] | notes if isinstance(kept[0], dict) else kept[0]

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from ...core.process import release_freed
 from ...plans.course import Course, Stretch, refusal
-from ...plans.population import Recipe
-from ...plans.position import Position
+from ...plans.population import PLANNER, Recipe
+from ...plans.position import Outset, Position
 from ...plans.share import Share
 from ...sizing.axis import Axis
 from ...storage import arrayfile
@@ -25,6 +25,7 @@ from .blocks import Settings, SourceBlocks
 # Shares kept for each rank: the current one, and the one that workers may still be finishing. In an epoch of
 # several there are also the next, and the first, which the main process goes back to.
 _KEPT, _KEPT_OF_SEVERAL = 2, 4
+_START = Position()
 _LARGE = 50_000  # samples. A smaller plan frees too little to be worth the page faults that follow
 
 
@@ -40,34 +41,40 @@ class Shares:
     def __init__(self, settings: Settings, resolve: Callable[[], Axis | None]) -> None:
         """`settings` lack their axis, which `resolve` gives at first use, since that may read samples."""
         self._unresolved, self._resolve, self.rule, self.scratch = settings, resolve, settings.rule, Scratch()
+        self._outset: Outset | None = None  # of a mix. The rest is for it alone
         self._blocks: dict[Recipe, SourceBlocks] = {}
+        self._today: dict[tuple[int, int], Recipe] = {}
 
     @cached_property
     def settings(self) -> Settings:
         with globals_kept():  # it tries the user's steps on a few samples
             return replace(self._unresolved, axis=self._resolve())
 
-    @cached_property
-    def recipe(self) -> Recipe:
-        return self.settings.recipe()
-
-    def blocks(self, recipe: Recipe | None = None) -> SourceBlocks:
-        """Under a state's recipe, or today's."""
-        today, recipe = self.recipe, recipe or self.recipe
+    def blocks(self, position: Position = _START, planner: int = PLANNER) -> SourceBlocks:
+        """Under a state's recipe, or that which a planner gives an epoch today."""
+        recipe, outset, epoch = position.recipe, position.outset, min(position.epoch, self.settings.source.steady_from)
+        if outset != self._outset:
+            self._outset, self._blocks, self._today = outset, {}, {}
+        if recipe is None and (recipe := self._today.get((epoch, planner))) is None:
+            today = replace(self.settings, outset=outset).of_planner(planner).recipe(epoch)
+            recipe = self._today[epoch, planner] = today._replace(planner=planner)
         if recipe not in self._blocks:
-            if recipe != today and recipe.blocks > self.settings.source.extent(self.settings.request()):
+            blocks = SourceBlocks(replace(self.settings, outset=outset), recipe)
+            if recipe.blocks > max(1, blocks.settings.source.extent(blocks.settings.request(epoch))):
                 raise refusal(f"it has {recipe.blocks} blocks, which is more than there are samples")
-            self._blocks[recipe] = SourceBlocks(self.settings, recipe)
+            self._blocks[recipe] = blocks
         return self._blocks[recipe]
 
     def course(self, position: Position, world_size: int, epoch_steps: int | None) -> Course:
-        blocks = self.blocks(position.recipe)
+        blocks = self.blocks(position)
         return blocks.settings.rule.course(blocks, world_size, epoch_steps)
 
     def prepare(self, position: Position, rank: int, world_size: int, epoch_steps: int | None) -> Prepared:
         """Whichever process asks first makes the plan; the others wait, and map its file."""
         root = self.scratch.folder() / f"{rank}-{world_size}"
-        folder = root / digest(self.recipe, self.settings.source.shards.identity, position, epoch_steps)
+        folder = root / digest(
+            self.blocks(position).recipe, self.settings.source.shards.identity, position, epoch_steps
+        )
         with contextlib.suppress(OSError):
             return _loaded(folder)
         # One lock for all the rank's plans, since workers on different passes remove each other's.

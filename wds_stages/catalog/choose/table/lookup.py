@@ -108,11 +108,10 @@ class Table:
     @functools.cached_property
     def _mapped(self) -> _Mapped:
         try:
-            rows = pyarrow().ipc.open_file(pyarrow().memory_map(str(self._folder / "rows")))
-            hashes, places = (np.memmap(self._folder / n, k, "r") for n, k in (("hashes", "<u8"), ("places", "<i8")))
+            rows, hashes, places = (_map(self._folder / name) for name in ("rows", "hashes", "places"))
         except OSError as error:
             raise OSError(f"the cached copy of table {self.name} is gone ({error}); start the run again") from None
-        return _Mapped(rows, np.asarray(hashes), np.asarray(places), {})
+        return _Mapped(pyarrow().ipc.open_file(rows), np.frombuffer(hashes, "<u8"), np.frombuffer(places, "<i8"), {})
 
     def _batch(self, number: int) -> list[Any]:
         """Its columns, which are views of the file."""
@@ -156,6 +155,12 @@ class Table:
                     shutil.rmtree(partial, ignore_errors=True)
         with contextlib.suppress(OSError):
             self._folder.touch()
+
+
+def _map(path: Path) -> Any:
+    """The mapping outlives the file's handle, of which a mix of many joined parts would run out."""
+    with pyarrow().memory_map(str(path)) as file:
+        return file.read_buffer()
 
 
 def _in_batches(source: Any) -> Iterator[Any]:
