@@ -89,6 +89,7 @@ MULTIGRID = ws.Multigrid(Shape(16, 16), 1, milestones=[0, 4, 7])
 GRID = ws.PatchGrid(4, max_patches=36, rule="qwen2vl")
 FIT = ws.fit_image(output="tensor", crop="random_resized", flip=True)
 TOKENS = {"size": "input_ids.npy", "collate": ws.dict_collate_and_pad("input_ids")}
+TWO = {"size": {"tokens": ws.Count("input_ids.npy"), "score": ws.Count("json.score")}}
 buckets = partial(ws.bucket_batched, transform=drawn)
 schedule = partial(ws.multiscale_batched, transform=drawn)
 by_length = partial(buckets, ws.LengthBuckets(), **TOKENS)
@@ -117,6 +118,8 @@ RULES = {
     "progressive": RuleLine(partial(schedule, GROWING), given, 768, same_length=False),
     "own schedule": RuleLine(partial(schedule, outside.Growing()), count, 4, same_length=False),
     "multigrid": RuleLine(partial(ws.multigrid_batched, MULTIGRID, transform=drawn), count, 16, endless=True),
+    "two lengths": RuleLine(partial(buckets, ws.LengthBuckets(), budget=130, **TOKENS | TWO), tokens, 130, balance=1.2),
+    "packs on two axes": RuleLine(partial(packs, {"tokens": 50, "score": 20}, rows=2, **TWO), packed, 100),
     "same value": RuleLine(partial(by_length, budget=130, arrange=ws.Same("lang")), tokens, 130, streams=False),
     "groups": RuleLine(partial(ws.batched, 4, arrange=ws.Groups("cls", 2), transform=drawn), count, 4, streams=False),
     "own rule": RuleLine(partial(outside.parity_batched, 4, transform=drawn, **TOKENS), count, 4),

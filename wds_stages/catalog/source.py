@@ -290,12 +290,7 @@ class Wrapper(Source):
         return self.inner.joined
 
     def added_key(self) -> Any:
-        """Where it adds fields itself, that is its own part of `key`."""
-        if len(self.joined) == len(self.inner.joined):
-            return self.inner.added_key()
-        alone = copy.copy(self)
-        alone.inner = _KeyedByAdded(self.inner)
-        return alone.key()
+        return self.inner.added_key()
 
     def splits(self, seed: int) -> int:
         return self.inner.splits(seed)
@@ -311,12 +306,6 @@ class Wrapper(Source):
         self.inner.complete(numbers, samples)
 
     def reading(self, used: Collection[str] | None, measured: Collection[str] | None) -> Source:
-        """One that adds fields may need any of the others to find them."""
         result = copy.copy(self)
-        result.inner = self.inner.reading(used, measured if len(self.joined) == len(self.inner.joined) else None)
+        result.inner = self.inner.reading(used, measured)
         return result
-
-
-class _KeyedByAdded(Wrapper):
-    def key(self) -> Any:
-        return ["added", self.inner.added_key()]

@@ -120,6 +120,10 @@ class Values:
                 return np.array([value or 0 for value in values], np.float64 if float in kinds else np.int64)
         return None
 
+    def list_lengths(self) -> Array | None:
+        """For a column that is known to hold lists, with 0 for None; else None."""
+        return None
+
     def arrow(self) -> Any:
         """Values of no one Arrow type, such as numbers mixed with text, have the type JSON."""
         return typed(self.tolist())
@@ -312,6 +316,11 @@ class ArrowValues(Values):
             return super().as_numbers()
         numbers: Array = self.array.fill_null(0).to_numpy()
         return numbers.astype(np.int64 if types.is_integer(kind) else np.float64)
+
+    def list_lengths(self) -> Array | None:
+        types, kind = pyarrow().types, self.array.type
+        listed = types.is_list(kind) or types.is_large_list(kind)
+        return ArrowValues(pyarrow("compute").list_value_length(self.array)).as_numbers() if listed else None
 
     def is_blank(self) -> bool:
         return bool(self.array.null_count == len(self.array))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import re
 import warnings
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 from ..core.cost import quadratic_cost
@@ -11,6 +14,7 @@ from ..core.errors import SKIP_HINT, SampleError
 from ..execution.planned.indexed_shards import IndexedShards
 from ..execution.stages import Stage, bucket_batched
 from ..rules.rule import REMAINDERS
+from ..sizing.declared import Count, Seconds
 from .buckets import add_bucket_arguments, area
 
 BATCH_SIZE = 16
@@ -27,11 +31,67 @@ def add_stage_arguments(parser: argparse.ArgumentParser) -> None:
     add_bucket_arguments(parser)
     add = parser.add_argument
     add("--batch-size", type=int, help=f"on one rank (default: {BATCH_SIZE}, unless there is a budget)")
-    add("--budget", type=area, help="the most a batch may cost: pixels, tokens or seconds")
+    add(
+        "--budget",
+        type=by_axis(area),
+        help="the most a batch may cost: pixels, tokens or seconds; or audio=600,text=3000",
+    )
+    add(
+        "--count",
+        dest="axes",
+        action="append",
+        type=partial(_axis, Count),
+        metavar="NAME=SOURCE",
+        help="an axis of a size with several lengths, such as text=labels.npy",
+    )
+    add(
+        "--seconds",
+        dest="axes",
+        action="append",
+        type=partial(_axis, Seconds),
+        metavar="NAME=SOURCE",
+        help="the same in seconds, such as audio=flac",
+    )
+    add(
+        "--cost",
+        type=by_axis(float),
+        metavar="NAME=W,...",
+        help="each axis's weight in a sample's cost, such as audio=1,text=0.044",
+    )
     add("--quadratic", type=float, metavar="Q", help="cost d + d*d/Q")
     add("--batch-multiple", type=int, default=1)
     add("--sync", choices=("cost", "shape"), default="cost")
     add("--remainder", choices=REMAINDERS, default="partial")
+
+
+def by_axis(number: Callable[[str], float]) -> Callable[[str], Any]:
+    """Reads one number, or one for each of some axes."""
+
+    @wraps(number)
+    def read(text: str) -> Any:
+        cells = (cell.partition("=") for cell in re.split(r"[,;]", text))
+        return {name.strip(): number(value.strip()) for name, _, value in cells} if "=" in text else number(text)
+
+    return read
+
+
+def _axis(kind: type[Count | Seconds], text: str) -> tuple[str, Count | Seconds]:
+    name, _, source = text.partition("=")
+    return name, kind(source or name)
+
+
+def stage_size(arguments: argparse.Namespace) -> Any:
+    if arguments.axes and arguments.size:
+        raise ValueError("--count and --seconds take the place of --size; leave that out")
+    return dict(arguments.axes) if arguments.axes else size_spec(arguments.size)
+
+
+def stage_cost(arguments: argparse.Namespace) -> Any:
+    if (weights := arguments.cost) is None:
+        return None if arguments.quadratic is None else quadratic_cost(arguments.quadratic)
+    if not (arguments.axes and isinstance(weights, dict)):
+        raise ValueError("--cost gives a weight to each axis of --count and --seconds, as in audio=1,text=0.044")
+    return lambda lengths: sum(weight * lengths[name] for name, weight in weights.items())
 
 
 def size_spec(text: str | None) -> Any:
@@ -67,9 +127,9 @@ def make_stage(arguments: argparse.Namespace, buckets: Any, **more: Any) -> Stag
         buckets,
         batch_size=BATCH_SIZE if arguments.batch_size is None and arguments.budget is None else arguments.batch_size,
         budget=arguments.budget,
-        cost=None if arguments.quadratic is None else quadratic_cost(arguments.quadratic),
+        cost=stage_cost(arguments),
         batch_multiple=arguments.batch_multiple,
-        size=size_spec(arguments.size),
+        size=stage_size(arguments),
         sync=arguments.sync,
         remainder=arguments.remainder,
         **more,

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-from ..core.cost import quadratic_cost
 from ..execution.stages import Stage, pack_batched
 from ..rules.overlong import CHOICES
 from ..rules.patch_grid import RULES, PatchGrid
-from .options import size_spec
+from .options import by_axis, stage_cost, stage_size
 
 _FOR_GRIDS = ("patch", "min_patches", "merge", "rule")
 _FOR_PACKS = ("rows", "max_samples", "max_patches", *_FOR_GRIDS)
@@ -21,10 +20,18 @@ def capacity(text: str) -> float:
 
 
 def add_pack_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--max-length", type=capacity, help="for length buckets: the longest that a sample may be")
+    parser.add_argument(
+        "--max-length", type=by_axis(capacity), help="for length buckets: the longest that a sample may be"
+    )
     parser.add_argument("--overlong", choices=CHOICES, default="error", help="for a sample over that, or over --pack")
     add = parser.add_argument_group("packs", "In place of buckets, as in pack_batched.").add_argument
-    add("--pack", "--capacity", type=capacity, metavar="CAPACITY", help="the tokens, patches or seconds in a row")
+    add(
+        "--pack",
+        "--capacity",
+        type=by_axis(capacity),
+        metavar="CAPACITY",
+        help="the tokens, patches or seconds in a row",
+    )
     add("--rows", type=int, help="in a batch, on one rank (default: 1)")
     add("--max-samples", type=int, help="the most in a row")
     add("--max-patches", type=int, help="packs pictures, as at most so many patches each")
@@ -61,8 +68,8 @@ def pack_stage(arguments: argparse.Namespace) -> Stage:
         rows=1 if arguments.rows is None else arguments.rows,
         max_samples=arguments.max_samples,
         grid=None if arguments.max_patches is None else PatchGrid(max_patches=arguments.max_patches, **options),
-        size=size_spec(arguments.size),
+        size=stage_size(arguments),
         overlong=arguments.overlong,
-        cost=None if arguments.quadratic is None else quadratic_cost(arguments.quadratic),
+        cost=stage_cost(arguments),
         remainder=arguments.remainder,
     )

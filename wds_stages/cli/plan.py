@@ -9,10 +9,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..rules.buckets.length import LengthBuckets
 from ..training.dry_run import plan_report
 from .buckets import make_buckets
 from .datasets import add_dataset_arguments, open_dataset, refuse_choosing
-from .options import add_shard_arguments, add_stage_arguments, make_stage, size_spec
+from .options import add_shard_arguments, add_stage_arguments, make_stage, stage_size
 from .packs import add_pack_arguments, pack_stage, refuse_stray_options
 from .plot import plot_plan
 from .schedules import add_schedule_arguments, schedule_stage
@@ -41,17 +42,18 @@ def run(arguments: argparse.Namespace) -> int:
         if len(arguments.shards) > 1:
             raise ValueError("pass one CSV of sizes at a time")
         refuse_choosing(arguments)
-        shards, sizes = None, functools.cache(lambda: read_sizes(Path(first), arguments.encoding))
+        axes = dict(arguments.axes or ())
+        shards, sizes = None, functools.cache(lambda: read_sizes(Path(first), arguments.encoding, axes))
     else:
         shards = opened = open_dataset(arguments)
-        sizes = functools.cache(lambda: opened.some_sizes(size_spec(arguments.size)))
+        sizes = functools.cache(lambda: opened.some_sizes(stage_size(arguments)))
     buckets: Any = None
     if arguments.pack is not None:
         stage = pack_stage(arguments)
     elif arguments.schedule:
         stage = schedule_stage(arguments)
     else:
-        buckets = make_buckets(arguments, sizes)
+        buckets = LengthBuckets() if arguments.axes and not arguments.buckets else make_buckets(arguments, sizes)
         stage = make_stage(arguments, buckets, max_length=arguments.max_length, overlong=arguments.overlong)
     report = plan_report(shards or sizes(), stage, world_size=arguments.ranks, num_workers=arguments.workers)
     print(json.dumps(report.as_dict(), indent=1) if arguments.json else report)

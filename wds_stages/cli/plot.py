@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.extras import need
+from ..core.lengths import NamedSizes, lengths_of
 from ..core.shape import Sizes
 from ..rules.report import Report
 
@@ -22,7 +23,10 @@ def plot_plan(sizes: Sizes, report: Report, path: Path) -> None:
         _rows(axes, report)
         figure.savefig(path)
         return
-    if all(row.shape.hw == (1, 1) for row in report.buckets):
+    if isinstance(sizes, NamedSizes):
+        _cells(axes, sizes, report)
+        waste = ", ".join(f"{own['padded']:.1%} of {name}" for name, own in report.axes.items()) + " padded"
+    elif all(row.shape.hw == (1, 1) for row in report.buckets):
         _lengths(axes, sizes, report)
         waste = f"{report.padded:.1%} padded"
     else:
@@ -54,6 +58,20 @@ def _lengths(axes: Any, sizes: Sizes, report: Report) -> None:
     unit = "seconds" if lengths.dtype.kind == "f" else "tokens or frames"
     beyond = f"; {(lengths > top).sum()} longer, up to {lengths.max():g}" if top < lengths.max() else ""
     axes.set(xlabel=f"length ({unit}){beyond}", ylabel="samples", xlim=(0, top * 1.02))
+
+
+def _cells(axes: Any, sizes: NamedSizes, report: Report) -> None:
+    """On the first two axes. A cell is drawn as the corner to which its samples are padded."""
+    (across, xs), (up, ys), *_ = sizes.take(slice(None, None, -(-len(sizes) // _MOST_POINTS))).lengths.items()
+    axes.scatter(xs, ys, s=5, color=_DATA, alpha=0.3, linewidths=0, label="samples")
+    corners = np.array([[lengths_of(row.shape)[name] for name in (across, up)] for row in report.buckets]).T
+    corner = [(-1, 0), (0, 0), (0, -1), (0, 0)]
+    axes.scatter(
+        *corners, s=260, marker=corner, facecolors="none", edgecolors=_BUCKETS, linewidths=0.8, label="cells' longest"
+    )
+    axes.set(
+        xlabel=across, ylabel=up, xlim=(0, 1.3 * np.quantile(xs, 0.999)), ylim=(0, 1.3 * np.quantile(ys, 0.999) or 1)
+    )
 
 
 def _pictures(axes: Any, sizes: Sizes, report: Report) -> None:

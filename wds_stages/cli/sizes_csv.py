@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from ..core.lengths import NamedSizes
 from ..core.shape import Array, Sizes
+from ..sizing.declared import Length
 from ..storage.cells import Cells, is_number
 from ..storage.tables import NoHeader, TableFile
 
@@ -21,24 +24,30 @@ _SECONDS = ("duration", "seconds")
 _ZEROS = re.compile(r"^0+(?=\d)")  # a size is a number, though it begins with a zero
 
 
-def read_sizes(path: Path, encoding: str | None = None) -> Sizes:
+def read_sizes(path: Path, encoding: str | None = None, axes: Mapping[str, Length] | None = None) -> Sizes:
+    """The source of each of the named `axes` is a column."""
+    wanted = {axis: _name(str(size.source)) for axis, size in (axes or {}).items()}
+
+    def found(header: list[str]) -> dict[str, str]:
+        return (wanted if set(wanted.values()) <= set(map(_name, header)) else {}) if wanted else _columns(header)
+
     if not path.exists():
         raise FileNotFoundError(f"there is no file {path}; check the path")
     try:
-        with TableFile(str(path.absolute()), encoding=encoding).csv_rows(lambda cells: bool(_columns(cells))) as sheet:
+        with TableFile(str(path.absolute()), encoding=encoding).csv_rows(lambda cells: bool(found(cells))) as sheet:
             header, rows = [*map(_name, sheet.header)], list(sheet.rows)
     except NoHeader:
-        raise ValueError(
-            f"{path} needs a header that names height and width, or one of {', '.join(_NAMES['length'])}"
-        ) from None
-    columns = _columns(header)
+        names = " and ".join(wanted.values()) or f"height and width, or one of {', '.join(_NAMES['length'])}"
+        raise ValueError(f"{path} needs a header that names {names}") from None
+    columns = found(header)
     if twice := [name for name in columns.values() if header.count(name) > 1]:
         raise ValueError(f"{path} has two columns named {twice[0]}; remove one")
     if not rows:
         raise ValueError(f"{path} has no rows under its header")
     if (label := rows[-1][1][0].strip()).lower().rstrip(":") in ("total", "sum", "mean", "average"):
         raise ValueError(f"{path}, line {rows[-1][0]}, is a {label!r} row, not a sample; remove it")
-    counts = [name for name in columns.values() if name not in (*_SECONDS, "length")]
+    seconds = [wanted[axis] for axis, size in axes.items() if size.unit == "seconds"] if axes else _SECONDS
+    counts = [name for name in columns.values() if name not in seconds and (axes or name != "length")]
     cells = Cells(str(path), counts)
     places = {name: header.index(name) for name in columns.values()}
     texts = {name: [_ZEROS.sub("", row[at].strip()) for _, row in rows] for name, at in places.items()}
@@ -54,16 +63,18 @@ def read_sizes(path: Path, encoding: str | None = None) -> Sizes:
         if isinstance(values[0], str):
             raise ValueError(f"{path} writes the numbers of {name} in several ways; save it with no commas in numbers")
         column = np.array(values, np.float64)
-        for row in np.flatnonzero(~((column > 0) & (column < 2**53)) | (name in counts) & (column != column.round())):
+        allowed = column >= 0 if name in [*wanted.values()][1:] else column > 0
+        for row in np.flatnonzero(~(allowed & (column < 2**53)) | (name in counts) & (column != column.round())):
             raise refusal(name, int(row))
-        return column if name in _SECONDS or (column % 1).any() else column.astype(np.int64)
+        return column if name in seconds or (column % 1).any() else column.astype(np.int64)
 
     for name, own in texts.items():
         for row, text in enumerate(own):
             if not is_number(text):
                 raise refusal(name, row)
         cells.note(name, own, sheet.delimiter)
-    return Sizes(**{axis: numbers(name) for axis, name in columns.items()})
+    read = {axis: numbers(name) for axis, name in columns.items()}
+    return NamedSizes(read) if axes else Sizes(**read)
 
 
 def _name(cell: str) -> str:

@@ -32,6 +32,11 @@ class Shape(NamedTuple):
         """(height, width)."""
         return self.height, self.width
 
+    def _described(self) -> str:
+        if self.hw == (1, 1):
+            return f"length {describe_length(self.length)}"
+        return f"{self.height}x{self.width}" if self.length == 1 else "{2}x{0}x{1}".format(*self)
+
 
 def as_shape(name: str, value: Any) -> Shape:
     """A checked Shape, from a Shape or a (height, width) pair."""
@@ -47,9 +52,7 @@ def describe_length(length: float) -> str:
 
 def describe(shape: Shape) -> str:
     """A shape in a message: "480x640", "16x480x640" (frames first) or "length 3.5 s"."""
-    if shape.hw == (1, 1):
-        return f"length {describe_length(shape.length)}"
-    return f"{shape.height}x{shape.width}" if shape.length == 1 else "{2}x{0}x{1}".format(*shape)
+    return shape._described()
 
 
 class Sizes:
@@ -89,6 +92,9 @@ class Sizes:
     def take(self, rows: Array | slice) -> Sizes:
         """The given rows, as new Sizes."""
         return Sizes(*(None if c is None else c[rows] for c in self._given))
+
+    def followed_by(self, others: Sequence[Sizes]) -> Sizes:
+        return Sizes(*map(np.concatenate, zip(*(each.columns() for each in (self, *others)))))
 
     def columns(self) -> tuple[Array, Array, Array]:
         """Height, width and length, with ones for a column left out."""

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from ..core.errors import SampleError, sample_error
+from ..core.lengths import lengths_of
 from ..core.naming import sample_name
 from ..core.nesting import are_flat
-from ..core.shape import Span
+from ..core.shape import Shape, Span
 from ..media.collate.packed import PackedRows
 from ..media.collate.sequences import BadSampleError
 from ..media.fields import key_and_url
@@ -84,7 +85,10 @@ class Collating:
         if len(samples) != frame.total or not are_flat(samples):
             return NO_BATCH
         if axis and (
-            self._own_collate or (axis.stated and (axis.strict or axis.plays)) or (axis.strict and len(axis.fields) > 1)
+            axis.others
+            or self._own_collate
+            or (axis.stated and (axis.strict or axis.plays))
+            or (axis.strict and len(axis.fields) > 1)
         ):
             return NO_BATCH
         notes = dict(frame.notes or {})
@@ -119,6 +123,11 @@ class Collating:
         batch = batch if isinstance(batch, (dict, MutableMapping)) else dict(batch)
         batch.update(notes, **frame.labels)
         batch.update(__real__=torch.from_numpy(np.frombuffer(bytearray(marks), bool)), __shape__=frame.shape)
+        if (axes := self.rule.axes) is not None:
+            padded = axes.padded(lengths_of(frame.shape).values()) if rows is None else None
+            batch.update(
+                __shape__=Shape(*(padded or frame.shape)), **({"__lengths__": padded.lengths} if padded else {})
+            )
         if rows is not None:
             batch["__row__"] = torch.from_numpy(np.array(rows))
         return batch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from operator import methodcaller
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from webdataset import reraise_exception
 
 from ..core.checks import function, one_of, positive, whole
-from ..core.cost import Capacity, Cost
+from ..core.cost import Capacity
 from ..core.errors import Handler
 from ..core.factory import Made, factory
 from ..core.seeds import generator
@@ -26,13 +26,16 @@ from ..media.kinds import kind_of
 from ..media.needs import Collate, Needs, Transform, check_step, needs_of
 from ..rules.arrange import Arrange
 from ..rules.arranged import arranged, one_bucket
+from ..rules.axes import Axes, Padding
 from ..rules.buckets.aspect import AspectBuckets
 from ..rules.buckets.assign import Buckets, measures, measuring
 from ..rules.buckets.length import LengthBuckets
-from ..rules.lengths import LengthRule, Padding
+from ..rules.cells import CellRule
+from ..rules.lengths import LengthRule
 from ..rules.overlong import CHOICES, Overlong
 from ..rules.overrides import overrides
 from ..rules.packs import MOST_ROWS, PackRule, squared_length
+from ..rules.packs_on_axes import AxesPackRule
 from ..rules.patch_grid import PatchGrid
 from ..rules.pooled import PooledRule
 from ..rules.rule import Rule
@@ -42,7 +45,7 @@ from ..rules.shapes import EveryTierRule, ShapeRule
 from ..sizing.axis import Axis
 from ..sizing.declared import Length
 from ..sizing.measure import Measure
-from ..sizing.resolve import Example, Size, Sizing
+from ..sizing.resolve import Example, Size, Sizing, named_axes
 from .collating import Collating
 from .items import Skips
 from .stock import Followed
@@ -143,12 +146,12 @@ def bucket_batched(
     buckets: Buckets,
     *,
     batch_size: int | Mapping[Any, int] | None = None,
-    budget: float | None = None,
-    cost: Cost | None = None,
+    budget: float | Mapping[str, float] | None = None,
+    cost: Callable[[Any], float] | None = None,
     batch_multiple: int = 1,
     size: Size = None,
     size_id: str | None = None,
-    max_length: float | None = None,
+    max_length: float | Mapping[str, float] | None = None,
     overlong: str = "error",
     sync: str = "cost",
     arrange: Arrange | None = None,
@@ -167,7 +170,9 @@ def bucket_batched(
         batch_multiple: full batches are lowered to a multiple of this.
         size: where a sample's size is. None finds the one media field; else a field ("jpg;png"), a path into
             JSON ("json.duration"), a mapping of such paths by "height", "width" and "length", or a function.
-            `Count` and `Seconds` also say what a length counts, and which fields have it.
+            `Count` and `Seconds` also say what a length counts, and which fields have it. A dict of them gives several
+            lengths, each on a named axis. Then `cost` gets the lengths by name, and `budget` and `max_length` may be
+            dicts. Batches carry `__lengths__`.
         size_id: a name under which the index keeps a function's sizes. Change it when the function changes.
         max_length: for LengthBuckets, the longest that a sample may be.
         overlong: what becomes of a longer one: "error" (to the handler), "truncate", "window" (a fresh one in
@@ -186,7 +191,21 @@ def bucket_batched(
     >>> [batch["ids"].tolist() for batch in stage([{"ids": [1]}, {"ids": [4, 5, 6]}, {"ids": [2, 3]}])]
     [[[1, 0], [2, 3]], [[4, 5, 6]]]
     """
+    if named_axes(size):
+        _refuse_cutting(overlong)
+        sizing = Sizing.of(size, size_id, "length", needs_of(transform), needs_of(collate))
+        axes, more = _axes(sizing, getattr(buckets, "pad_multiple", 1)), {"sync": sync, "remainder": remainder}
+        cells = CellRule.checked(buckets, axes, batch_size, budget, batch_multiple, cost, max_length, **more)
+        return Stage(
+            arranged(cells, arrange), transform, collate, seed, handler, sizing, whole("buffer_bytes", buffer_bytes)
+        )
+    if isinstance(budget, Mapping):
+        raise ValueError(
+            f"budget names the axes {list(budget)}, but size has none; pass size={{name: Count(...), ...}}"
+        )
     capacity, too_long = Capacity.checked(batch_size, budget, batch_multiple, cost), None
+    if isinstance(max_length, Mapping):
+        raise ValueError(f"max_length names the axes {list(max_length)}, but size has none; pass one number")
     if max_length is not None or one_of("overlong", overlong, CHOICES) != "error":
         too_long = _overlong("max_length", max_length, overlong)
     needs = needs_of(transform), needs_of(collate)
@@ -209,6 +228,29 @@ def _length_rule(rule: LengthRule, sizing: Sizing) -> LengthRule:
     if (pad.exactly or pad.multiple > 1) and sizing.is_padded:
         rule = rule.padded_by(Padding(pad.exactly or 0, pad.multiple, rate))
     return rule.with_sides() if sizing.gives_sides else rule
+
+
+def _axes(sizing: Sizing, multiple: float | None = None) -> Axes:
+    """`multiple` is the buckets', and applies to counts. A pack has none, and pads no sample."""
+    each = sizing, *sizing.others
+    seconds = tuple(own.column.unit == "seconds" for own in each)
+
+    def paddings(own: Sizing) -> Iterator[Padding]:
+        pad, rate = own.collate, own.decodes and own.decodes.sample_rate
+        if multiple not in (None, 1) and own.column.unit == "count":
+            yield Padding(0, whole("with named axes, pad_multiple", multiple))
+        if multiple and (pad.exactly or pad.multiple > 1) and own.is_padded:
+            yield Padding(pad.exactly or 0, pad.multiple, rate)
+
+    return Axes(tuple(own.name or "" for own in each), seconds, tuple(tuple(paddings(own)) for own in each))
+
+
+def _refuse_cutting(overlong: str) -> None:
+    if one_of("overlong", overlong, CHOICES) != "error":
+        raise ValueError(
+            f"overlong={overlong!r} would cut one axis of a sample away from the others; leave it out, and filter "
+            "long samples with where(), or pass a handler"
+        )
 
 
 def _overlong(argument: str, most: float | None, choice: str) -> Overlong:
@@ -272,7 +314,7 @@ class _OnGrid:
 
 @factory
 def pack_batched(
-    capacity: float,
+    capacity: float | Mapping[str, float],
     *,
     rows: int = 1,
     max_samples: int | None = None,
@@ -280,7 +322,7 @@ def pack_batched(
     size: Size = None,
     size_id: str | None = None,
     overlong: str = "error",
-    cost: Cost | None = None,
+    cost: Callable[[Any], float] | None = None,
     transform: Transform | None = None,
     collate: Collate | None = None,
     remainder: str = "partial",
@@ -293,6 +335,8 @@ def pack_batched(
     Batches carry `__row__`, each sample's row. The arguments not listed are those of `bucket_batched`.
 
     Args:
+        capacity: with named axes in `size`, that of the first, or a dict. Ranks are balanced on every axis, and at
+            each step all or none of them have a sample that is not 0 on it.
         max_samples: the most in a row.
         grid: packs pictures, whose length is then their count of patches, or a greater one that `size` gives.
         overlong: what becomes of a sample over the capacity: "error" (to the handler), "truncate", "window" (a
@@ -306,22 +350,33 @@ def pack_batched(
     >>> sorted(next(pack_batched(4, rows=2)(samples))["input_ids"].tolist())
     [[1, 2, 3, 6], [4, 5, 7, 0]]
     """
+    most = None if max_samples is None else whole("max_samples", max_samples)
+    rows, most_bytes = whole("rows", rows, most=MOST_ROWS), whole("buffer_bytes", buffer_bytes)
+    if needs_of(collate).rows is False:
+        raise TypeError("dict_collate_and_pad cannot collate rows; pass collate=pack_collate(...), or leave it out")
+    if axes := named_axes(size):
+        _refuse_cutting(overlong)
+        if grid is not None:
+            raise ValueError("grid= counts the patches itself, and takes no size with named axes; remove one of them")
+        collate = collate or PackCollate(None, prefer=_field_named(next(iter(axes.values()))))
+        sizing = Sizing.of(size, size_id, "length", needs_of(transform), replace(needs_of(collate), rows=True))
+        on_axes = AxesPackRule.checked(_axes(sizing), capacity, rows, most, cost, remainder)
+        return Stage(on_axes, transform, collate, seed, handler, sizing, most_bytes)
+    if isinstance(capacity, Mapping):
+        raise ValueError(
+            f"capacity names the axes {list(capacity)}, but size has none; pass size={{name: Count(...), ...}}"
+        )
     too_long = _overlong("capacity", capacity, overlong)
     if cost is not None:
         function("cost", cost)
-    most = None if max_samples is None else whole("max_samples", max_samples)
-    source = size.source if isinstance(size, Length) else size
-    named = source if isinstance(source, str) and "json." not in source and ";" not in source else None
+    named = _field_named(size)
     # With a grid, whether `size=` gives the length, and not only the picture.
     stated = (
         isinstance(size, Length)
         or callable(size)
         or ("length" in size if isinstance(size, Mapping) else "json." in str(size))
     )
-    rows = whole("rows", rows, most=MOST_ROWS)
     rule = PackRule(too_long, rows, most, grid, stated and grid is not None, cost or squared_length, remainder)
-    if needs_of(collate).rows is False:
-        raise TypeError("dict_collate_and_pad cannot collate rows; pass collate=pack_collate(...), or leave it out")
     if collate is None:
         collate = PackCollate(None, prefer=named) if grid is None else PatchCollate(grid.patch, "image")
     if grid is not None and isinstance(collate, PatchCollate):
@@ -337,4 +392,9 @@ def pack_batched(
     if grid is not None and stated and transform is not None:
         check_step("transform", transform)
         transform = _OnGrid(transform, grid, Sizing.of(None, None, "picture", needs_of(transform), Needs()).column)
-    return Stage(rule, transform, collate, seed, handler, sizing, whole("buffer_bytes", buffer_bytes))
+    return Stage(rule, transform, collate, seed, handler, sizing, most_bytes)
+
+
+def _field_named(size: Size) -> str | None:
+    source = size.source if isinstance(size, Length) else size
+    return source if isinstance(source, str) and "json." not in source and ";" not in source else None

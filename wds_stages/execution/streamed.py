@@ -10,9 +10,9 @@ import logging
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from PIL import Image
 from torch.utils.data import get_worker_info
@@ -34,12 +34,13 @@ from .epochs import Loop
 from .generators import globals_kept, seed_globals
 from .halves import HINT, Halves
 from .items import Frame, Item, Skips
-from .ranks import check_length
+from .ranks import check_length, detected_size
 from .stock import stream_loop
 
 if TYPE_CHECKING:
     from .stages import Stage
 
+Measuring: TypeAlias = Callable[[Any], Shape]
 _log = logging.getLogger("wds_stages")
 _MORE_SHARDS = "use more shards, fewer workers, resampled=True or ws.IndexedShards"
 
@@ -75,7 +76,11 @@ class StreamedPass:
         run.kept[self._key] = rounds + 1, None
         self._rng = generator("stream", stage.seed, run.epoch, rounds, worker)
         place = StreamPlace(
-            self._rng, stage.buffer_bytes, run.first_step + worker + self._loop.taken * workers, workers
+            self._rng,
+            stage.buffer_bytes,
+            run.first_step + worker + self._loop.taken * workers,
+            workers,
+            detected_size(),
         )
         self._grouping = carried or stage.rule.grouping(place)
         self.counts, self._skips = run.counts, Skips(Failures(stage.handler), run.counts, HINT)
@@ -90,7 +95,7 @@ class StreamedPass:
         # Measuring keeps its own record of failures, so that its successes do not hide a transform that always fails.
         measuring = replace(self._skips, failures=Failures(stage.handler))
         with contextlib.suppress(Stop):
-            yield from self._read(itertools.chain(_drained(first), items), axis.column if axis else None, measuring)
+            yield from self._read(itertools.chain(_drained(first), items), axis.measure if axis else None, measuring)
         if run.endless and run.arrived == arrived and self._grouping.keeps_step and CURRENT.get():
             raise ValueError(
                 "worker {} of {} has no samples, so its steps of the schedule would be missed; ".format(*worker_place())
@@ -107,7 +112,7 @@ class StreamedPass:
         self._loop.took(0, ended=not run.endless)
         _log.info("a pass ended in worker %d: %s", worker_place()[0], self.counts.stats())
 
-    def _read(self, items: Iterator[Item], measure: Measure | None, measuring: Skips) -> Iterator[Any]:
+    def _read(self, items: Iterator[Item], measure: Measuring | None, measuring: Skips) -> Iterator[Any]:
         """Where the loop will be cut, it stops reading in time to empty the buckets. Rare ones would else be lost."""
         grouping, loop, rule, halves = self._grouping, self._loop, self._rule, self._halves
         uses_of = rule.uses if rule.cutting or type(rule).uses is not Rule.uses else None  # most make one row of each
@@ -227,7 +232,7 @@ def _raised_in(error: Exception, function: str) -> bool:
     return trace is not None and trace.tb_frame.f_code is getattr(compat, function).__code__
 
 
-def _measured(item: Item, measure: Measure | None) -> tuple[Shape, int]:
+def _measured(item: Item, measure: Measuring | None) -> tuple[Shape, int]:
     """The sample's size and weight, where the rule goes by them."""
     try:
         return (Shape(), 0) if measure is None else (measure(item.sample), weigh(item.sample))

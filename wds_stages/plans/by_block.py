@@ -22,7 +22,9 @@ class Planner(Settable, Protocol):
 
     def items(self, population: Population) -> Population: ...
 
-    def plan(self, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse) -> Plan: ...
+    def lengthened(
+        self, spare: int, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse
+    ) -> Plan: ...
 
     def first_step(self, blocks: Blocks, world_size: int, epoch: int) -> int | None: ...
 
@@ -122,8 +124,7 @@ class BlockCourse:
         refuse = self.blocks.refuser(block)
 
         def plan_of(leg: Leg, rule: Planner) -> Plan:
-            plan = rule.plan(population, leg.world_size, epoch, (first or 0) + done, refuse)
-            return in_turn(plan).lengthened(leg.spare)
+            return in_turn(rule.lengthened(leg.spare, population, leg.world_size, epoch, (first or 0) + done, refuse))
 
         for leg, rule in zip(legs[:-1], rules):
             with warnings.catch_warnings():

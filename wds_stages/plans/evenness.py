@@ -45,7 +45,7 @@ def _held(plan: Plan, slices: int, column_of_part: Array) -> Array:
     """Slices of the epoch × columns: the samples, or their length if that is what the mix weighs."""
     population, columns = plan.population, int(column_of_part.max()) + 1
     rows = plan.seen(len(plan))  # by step
-    slice_of_row = (np.arange(len(plan)) * slices // len(plan)).repeat(plan.layout.count.sum(1))
+    slice_of_row = (np.arange(len(plan)) * slices // len(plan)).repeat(plan.real_counts().sum(1))
     column_of_row = column_of_part.repeat(np.diff(population.part_edges))[rows]
     sizes = population.true_sizes if population.by_length else None
     amounts = None if sizes is None else sizes.columns()[2][rows]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.lengths import NamedSizes
 from ..core.shape import Array, Shape, Sizes
 from .plan import Plan
 from .share import Share
@@ -43,7 +44,12 @@ class PackedPlan(Plan):
         return replace(plan, row_counts=left, costs=self.costs[steps] * share)
 
     def alike(self, rows: Array, batches: Array) -> Array:
-        return np.unique(self.own_shapes.columns()[2][rows], return_inverse=True)[1]
+        shapes = self.own_shapes.take(rows)
+        columns = shapes.lengths.values() if isinstance(shapes, NamedSizes) else [shapes.columns()[2]]
+        kinds = np.zeros(len(rows), np.int64)
+        for column in columns:
+            kinds = np.unique(kinds * len(rows) + np.unique(column, return_inverse=True)[1], return_inverse=True)[1]
+        return kinds
 
     def _marks(self, rows: Array) -> dict[str, Array]:
         shapes = self.own_shapes.take(rows)

@@ -131,7 +131,7 @@ def pack_epoch(
     slots = np.fromiter(itertools.chain.from_iterable(pattern.classes for pattern in patterns), classes.dtype)
     counts = sizes[rows]
     slots = slots[ranges((np.cumsum(sizes) - sizes)[rows].ravel(), counts.ravel())]
-    return PackedRows(_dealt(classes, slots, counts.sum(2), len(costs), local), counts, pattern_costs[rows].sum(2).T)
+    return PackedRows(dealt(classes, slots, counts.sum(2), len(costs), local), counts, pattern_costs[rows].sum(2).T)
 
 
 def _repacked(
@@ -212,7 +212,7 @@ def _balanced(steps: Array, costs: Array, rng: np.random.Generator | None) -> Ar
     return steps
 
 
-def _dealt(classes: Array, slots: Array, batches: Array, kinds: int, local: bool) -> Array:
+def dealt(classes: Array, slots: Array, batches: Array, kinds: int, local: bool) -> Array:
     """The sample for each slot. `batches` (ranks × steps) counts the slots, which lie in that order.
 
     The reading order is cut into one run a rank, and each run into stretches. A slot takes a sample of its class
@@ -224,8 +224,8 @@ def _dealt(classes: Array, slots: Array, batches: Array, kinds: int, local: bool
     cells = min(ranks * stretches, _MOST_GROUPS // kinds) if local else 1
     sample_cells = np.arange(cells).repeat(np.diff(np.arange(cells + 1) * len(classes) // cells))
     slot_cells = (np.arange(batches.size) * cells // batches.size).repeat(batches.ravel())
-    sample_groups, samples = _sorted(classes.astype(np.int64) * cells + sample_cells)
-    slot_groups, places = _sorted(slots.astype(np.int64) * cells + slot_cells)
+    sample_groups, samples = sorted_places(classes.astype(np.int64) * cells + sample_cells)
+    slot_groups, places = sorted_places(slots.astype(np.int64) * cells + slot_cells)
     result = np.empty(len(slots), np.int64)
     for width in (1, stretches, cells):
         # A group is one class in `width` neighbouring cells. Both sides stay sorted as the groups widen.
@@ -239,7 +239,7 @@ def _dealt(classes: Array, slots: Array, batches: Array, kinds: int, local: bool
     return result
 
 
-def _sorted(groups: Array) -> tuple[Array, Array]:
+def sorted_places(groups: Array) -> tuple[Array, Array]:
     """The groups in order, and the place that each came from. Packed keys sort quicker than an argsort does."""
     place_bits = len(groups).bit_length()
     groups <<= place_bits

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.lengths import NamedSizes
 from ..core.shape import Array, Shape, Step
 from .deal import deal
 from .layout import Layout
@@ -53,6 +54,7 @@ class Plan:
     # Where a batch's shape follows its samples: that shape, from the greatest height, width and length among them.
     shape_for: Callable[[Shape], Shape] | None = None
     unit: int = 1  # a batch holds a multiple of so many samples
+    filler: Array | None = None  # for each of `samples`, whether it is a repeat that its batch cannot do without
 
     @classmethod
     def fill(
@@ -106,9 +108,10 @@ class Plan:
         """The samples of one batch, which of them are real, and its shape."""
         check_place(step, rank, len(self), self.world_size)
         start, count = self.starts[step, rank], int(self.layout.count[step, rank])
-        rows = np.resize(self.samples[start : start + max(self.unit, count)], self.totals((step, rank)))
+        slots = np.resize(np.arange(start, start + max(self.unit, count)), self.totals((step, rank)))
+        rows, real = self.samples[slots], self._real(np.arange(len(slots)) < count, slots)
         shape = self._shapes(rows, np.zeros(1, int))[0] if self.shape_for else self.forms[self.form[step, rank]].shape
-        return PlannedBatch(self.population.stored(rows).astype(np.int64), np.arange(len(rows)) < count, shape)
+        return PlannedBatch(self.population.stored(rows).astype(np.int64), real, shape)
 
     def totals(self, which: Any = ...) -> Array:
         """The size of every batch, repeats included: steps × ranks, or the part of that which `which` picks."""
@@ -129,8 +132,8 @@ class Plan:
 
     def share(self, rank: int, start: int = 0) -> Share:
         """The batches of one rank, from step `start` on."""
-        rows, mine = self.rows_of(rank, start), np.s_[start:, rank]
-        totals = self.totals(mine)
+        slots, mine = self._slots_of(rank, start), np.s_[start:, rank]
+        rows, totals = self.samples[slots], self.totals(mine)
         bounds = np.concatenate([[0], np.cumsum(totals)])
         columns = form_columns(self.forms, self.form[mine])
         if self.shape_for and len(totals):
@@ -138,7 +141,7 @@ class Plan:
             columns.update(sides=np.array([heights, widths], np.int64).T.copy(), lengths=np.array(lengths))
         return Share(
             indices=self.population.stored(rows),
-            real=np.arange(len(rows)) < (bounds[:-1] + self.layout.count[mine]).repeat(totals),
+            real=self._real(np.arange(len(rows)) < (bounds[:-1] + self.layout.count[mine]).repeat(totals), slots),
             shuffles=np.full(len(rows), self.epoch, np.int32),
             bounds=bounds,
             pools=self.layout.pool[mine],
@@ -179,11 +182,17 @@ class Plan:
     def real_slots(self, steps: int) -> tuple[Array, Array]:
         """The places in `samples` of the real samples of the first steps, and each one's step × ranks + rank."""
         counts = self.layout.count[:steps].ravel()
-        return ranges(self.starts[:steps].ravel(), counts), np.arange(len(counts)).repeat(counts)
+        slots, batches = ranges(self.starts[:steps].ravel(), counts), np.arange(len(counts)).repeat(counts)
+        return (slots, batches) if self.filler is None else (slots[~self.filler[slots]], batches[~self.filler[slots]])
 
     def real_counts(self) -> Array:
         """Steps × ranks."""
-        return self.layout.count
+        if self.filler is None:
+            return self.layout.count
+        return np.bincount(self.real_slots(len(self))[1], minlength=self.starts.size).reshape(self.starts.shape)
+
+    def _real(self, counted: Array, slots: Array) -> Array:
+        return counted if self.filler is None else counted & ~self.filler[slots]
 
     def alike(self, rows: Array, batches: Array) -> Array:
         """For rows in these batches, a number that is the same for those that may change places."""
@@ -192,7 +201,8 @@ class Plan:
 
     def seen(self, steps: int) -> Array:
         """The rows that the first `steps` steps take, over all ranks."""
-        return self.samples[ranges(self.starts[:steps].ravel(), self.layout.count[:steps].ravel())]
+        slots = ranges(self.starts[:steps].ravel(), self.layout.count[:steps].ravel())
+        return self.samples[slots if self.filler is None else slots[~self.filler[slots]]]
 
     def checksum(self) -> int:
         """Tells whether another process, or a later run, made this same plan."""
@@ -207,6 +217,8 @@ class Plan:
 
     def _marks(self, rows: Array) -> dict[str, Array]:
         marks, sizes = {name: own[rows] for name, own in self.population.marks.items()}, self.population.true_sizes
+        if isinstance(sizes, NamedSizes):
+            marks |= {f"length of {name}": _wide(lengths[rows]) for name, lengths in sizes.lengths.items()}
         # A piece uses only its own part of the sample.
         return marks | ({"used": sizes.columns()[2][rows]} if sizes and {"used", "piece"} <= marks.keys() else {})
 
@@ -222,6 +234,10 @@ class Plan:
         spread = np.arange(SPARES) * np.maximum(have, SPARES) // SPARES  # pools × spares
         places = np.minimum(np.cumsum(have)[:, None] - have + spread, len(self.samples) - 1)
         return np.where(spread < have, self.population.stored(self.samples[places]), -1)
+
+
+def _wide(lengths: Array) -> Array:
+    return lengths.astype(np.float64 if lengths.dtype.kind == "f" else np.int64, copy=False)
 
 
 def _spaced(steps: Array, count: int) -> Array:

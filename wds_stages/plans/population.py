@@ -148,11 +148,11 @@ def joined(parts: Sequence[Sequence[Population]]) -> Population:
     """A mix's population, from those of each part's blocks, in which every row is a member."""
     blocks = [each for part in parts for each in part]
     shards = [each.shards[each.shards > 0] for each in blocks if each.shards is not None]
-    columns = [each.sizes.columns() for each in blocks if each.sizes is not None]
+    sizes = [each.sizes for each in blocks if each.sizes is not None]
     lines = np.array([len(each) for each in shards])
     return Population(
         sum(each.count for each in blocks),
-        Sizes(*map(np.concatenate, zip(*columns))) if columns else None,
+        sizes[0].followed_by(sizes[1:]) if sizes else None,
         np.concatenate(shards),
         numbers=np.concatenate([each.stored(np.arange(each.count)) for each in blocks]),
         parts=np.diff(np.append(0, np.cumsum(lines))[np.cumsum([0, *map(len, parts)])]),

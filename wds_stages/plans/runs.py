@@ -22,7 +22,6 @@ _PLAY = 0.9
 class RunPlan(Plan):
     """`samples` holds whole units, with the repeats that complete them. Its share marks each sample's "run"."""
 
-    filler: Array  # for each of `samples`, whether it is such a repeat
     parts: Array | None  # for each place in a unit, its part, by which a batch is sorted. Without, a unit is a run
 
     def batch(self, step: int, rank: int = 0) -> PlannedBatch:
@@ -37,19 +36,7 @@ class RunPlan(Plan):
         runs = within // self.unit if self.parts is None else self.parts[within % self.unit]
         order = np.argsort(np.arange(len(totals)).repeat(totals) * (runs.max() + 1) + runs, kind="stable")
         marks = {name: values[order] for name, values in {**share.marks, "run": runs}.items()}
-        real = share.real & ~self.filler[self._slots_of(rank, start)]
-        return replace(share, indices=share.indices[order], real=real[order], marks=marks)
-
-    def real_slots(self, steps: int) -> tuple[Array, Array]:
-        slots, batches = super().real_slots(steps)
-        return slots[~self.filler[slots]], batches[~self.filler[slots]]
-
-    def real_counts(self) -> Array:
-        return np.bincount(self.real_slots(len(self))[1], minlength=self.starts.size).reshape(self.starts.shape)
-
-    def seen(self, steps: int) -> Array:
-        rows: Array = self.samples[self.real_slots(steps)[0]]
-        return rows
+        return replace(share, indices=share.indices[order], real=share.real[order], marks=marks)
 
 
 def batches_by_pool(layout: Layout, pools: int) -> list[Array]:

@@ -20,6 +20,7 @@ from ..plans.plan import Plan, all_dropped
 from ..plans.population import Population
 from ..plans.runs import RunPlan, batches_by_pool, most_batches, quota_slots, value_runs
 from .arrange import PART, Arrange, Groups, Quota, Same
+from .axes import Axes
 from .buckets.assign import may_draw
 from .grouping import Grouping, StreamPlace
 from .lengths import LengthRule
@@ -79,6 +80,10 @@ class ArrangedRule(Rule):
     @property
     def cutting(self) -> Overlong | None:
         return self.inner.cutting
+
+    @property
+    def axes(self) -> Axes | None:
+        return self.inner.axes
 
     def items(self, population: Population) -> Population:
         if "value" not in population.marks:
@@ -192,7 +197,7 @@ class SameRule(ArrangedRule):
         return (key := self.inner.tally_key()) and [*key, self._named]
 
     def steps(self, tally: Tally, world_size: int) -> int:
-        ends, names = tally["ends"].tolist(), tally.keys() & {"counts", *Shape._fields}
+        ends, names = tally["ends"].tolist(), tally.keys() - {"ends", "members", "chosen"}
         own = ({name: tally[name][start:stop] for name in names} for start, stop in zip(ends, ends[1:]))
         return sum(self.inner.steps(each, world_size) for each in own)
 

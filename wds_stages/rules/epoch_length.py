@@ -14,10 +14,10 @@ import numpy as np
 from ..core.checks import whole
 from ..core.errors import Problem
 from ..core.seeds import generator
-from ..core.shape import Shape, Sizes, as_sizes
+from ..core.shape import Shape, Sizes
 from .grouping import StreamPlace
 from .pooled import PooledRule
-from .rule import Rule
+from .rule import Rule, sizes_for
 
 _MOST_TRIED = 30_000
 
@@ -37,7 +37,7 @@ def streamed_length(
     sizes: Sizes | Iterable[Shape] | None,
 ) -> EpochLength:
     """A worker ends its pass by emptying its buckets, so not all its batches are full."""
-    table = None if sizes is None else as_sizes(sizes)
+    table = None if sizes is None or not isinstance(batch_size, Rule) else sizes_for(batch_size, sizes)
     mean = batch_size.mean_batch(table) if isinstance(batch_size, Rule) else whole("batch_size", batch_size)
     workers = max(1, whole("num_workers", num_workers, 0))
     samples = Fraction(whole("num_samples", num_samples), whole("world_size", world_size) * workers)

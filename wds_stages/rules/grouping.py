@@ -23,6 +23,7 @@ class StreamPlace(NamedTuple):
     most_bytes: int
     first_step: int = 0
     workers: int = 1
+    ranks: int = 1  # of the job
 
 
 class Ready(NamedTuple):

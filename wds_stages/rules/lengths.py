@@ -18,6 +18,7 @@ from ..core.shape import Array, Shape, Sizes
 from ..plans.course import Tally
 from ..plans.plan import Plan
 from ..plans.population import Population
+from .axes import Padding
 from .buckets.length import LengthBuckets
 from .grouping import Grouping, Queues, Sided, SortedPool, StreamPlace
 from .overlong import Overlong
@@ -340,22 +341,6 @@ class Band(NamedTuple):
     start: int
     stop: int
     batch_size: int
-
-
-class Padding(NamedTuple):
-    """What the collate pads to, in tokens or frames; or with a `rate`, in samples of audio."""
-
-    least: int
-    multiple: int
-    rate: int | None = None
-
-    def of(self, length: float) -> float:
-        """The same kind of length, padded. One in another unit stays as it is."""
-        if isinstance(length, float) != bool(self.rate):
-            return length
-        count = int(length * self.rate + 1e-4) if self.rate else length
-        padded = self.least or count + -count % self.multiple
-        return max(length, padded / self.rate if self.rate else padded)
 
 
 class SortedLengths:

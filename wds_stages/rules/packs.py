@@ -30,7 +30,7 @@ from .rule import NO_SIZE, REMAINDERS, Rule
 from .waste import Packing, Waste
 
 MOST_ROWS = 1 << 16  # a plan has a table of steps × ranks × rows
-_ROWS_DRAWN = 8
+ROWS_DRAWN = 8
 
 
 def squared_length(shape: Shape) -> float:
@@ -209,7 +209,7 @@ class PackRule(Rule):
             rows=int(np.count_nonzero(plan.row_counts)),
             least_rows=math.ceil(least - 1e-9),
             fill=total / (plan.rows_made() * self.capacity),
-            example_rows=plan.some_rows(_ROWS_DRAWN),
+            example_rows=plan.some_rows(ROWS_DRAWN),
         )
         upscaled = float(((heights > high) | (widths > wide)).mean())
         return Waste(plan.costs, padded=1 - packing.fill, upscaled=upscaled, packing=packing)

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from ..core.checks import whole
 from ..core.cost import cost_name
 from ..core.errors import sample_error
-from ..core.shape import Array, Shape, Sizes, as_sizes
+from ..core.shape import Array, Shape, Sizes
 from ..plans.course import Course, Refuse
 from ..plans.population import Population, Shuffle
 from ..plans.position import Position
 from ..plans.share import PlannedBatch, Share, check_place
 from .lengths import LengthRule
-from .rule import HasRule, Rule, rule_of
+from .rule import HasRule, Rule, rule_of, sizes_for
+
+# The samples' sizes; for named axes, an array for each; for a schedule, just their number.
+Table: TypeAlias = Sizes | Iterable[Shape] | Mapping[str, Any] | int
 
 
 class EpochPlan(Protocol):
@@ -33,7 +36,7 @@ class EpochPlan(Protocol):
 
 
 def plan_epoch(
-    sizes: Sizes | Iterable[Shape] | int,
+    sizes: Table,
     stage: HasRule,
     *,
     world_size: int = 1,
@@ -53,7 +56,7 @@ def plan_epoch(
     >>> len(plan), sum(int(plan.batch(step, rank).real.sum()) for step in (0, 1) for rank in (0, 1))
     (2, 5)
     """
-    population = population_of(sizes, shards, seed, shuffle)
+    population = population_of(sizes, stage, shards, seed, shuffle)
     return plan_population(population, stage, whole("world_size", world_size), whole("epoch", epoch, 0))
 
 
@@ -79,9 +82,11 @@ def checked_shuffle(shuffle: object) -> Shuffle:
 
 
 def population_of(
-    sizes: Sizes | Iterable[Shape] | int, shards: Iterable[int] | None, seed: int, shuffle: Shuffle
+    sizes: Table, stage: HasRule, shards: Iterable[int] | None, seed: int, shuffle: Shuffle
 ) -> Population:
-    table = None if isinstance(sizes, (int, np.integer)) else as_sizes(sizes)
+    table = (
+        None if isinstance(sizes, (int, np.integer)) and not rule_of(stage).axes else sizes_for(rule_of(stage), sizes)
+    )
     count = whole("the number of samples", sizes if table is None else len(table))
     counts = None if shards is None else np.array([whole("a shard's count", n, 0) for n in shards], np.int64)
     if counts is not None and counts.sum() != count:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.lengths import lengths_of
 from ..core.shape import Shape, describe
 from ..plans.plan import Plan
 from ..plans.population import Population
@@ -45,6 +46,7 @@ class Report:
     buckets: list[BucketRow]
     advice: list[str] = field(default_factory=list)
     blocks: int = 1  # with several, the buckets, the waste and the counts dropped and skipped are one block's
+    axes: dict[str, dict[str, Any]] = field(default_factory=dict)  # each named axis's "padded" and "balance"
     # The rest is known of shards only.
     shards_per_batch: float | None = None
     shards_in_20_steps: float | None = None  # on one rank
@@ -68,7 +70,10 @@ class Report:
         return 1 - sum(row.samples for row in self.buckets) / sum(row.batch_size * row.batches for row in self.buckets)
 
     def as_dict(self) -> dict[str, Any]:
-        rows = [{**vars(row), "shape": row.shape._asdict()} for row in self.buckets]
+        rows = [
+            {**vars(row), "shape": dict(lengths_of(row.shape)) if self.axes else row.shape._asdict()}
+            for row in self.buckets
+        ]
         return {**asdict(replace(self, buckets=[])), "buckets": rows}
 
     def __str__(self) -> str:
@@ -87,6 +92,9 @@ class Report:
             **{name: f"{getattr(self, name):.2%}" for name in ("cropped", "padded", "upscaled", "repeated")},
             "balance": f"{self.balance:.3f} (the dearest rank over the mean)",
         }
+        for name, axis in self.axes.items():
+            padded = "" if axis["padded"] is None else f"{axis['padded']:.2%} padded, "
+            facts[f"{name} "] = f"{padded}balance {axis['balance']:.3f}"
         if self.blocks > 1:
             facts["blocks"] = f"{self.blocks:,}; but for samples and steps, the figures are one block's"
         if self.shards_per_batch is not None:
@@ -152,6 +160,7 @@ def make_report(population: Population, rule: Rule, world_size: int, num_workers
         skipped=len(refused),
         balance=float((waste.costs.max(1) / waste.costs.mean(1)).mean()),
         buckets=[BucketRow(f.shape, int(n), f.batch_size, int(b)) for f, n, b in zip(plan.forms, held, batches) if n],
+        axes={name: axis._asdict() for name, axis in (waste.axes or {}).items()},
         **(waste.packing._asdict() if waste.packing else {}),
     )
     report.advice = [str(warning.message) for warning in caught] + rule.advice(report)

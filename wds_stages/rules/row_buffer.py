@@ -74,15 +74,18 @@ class RowBuffer(Grouping):
     def _load_of(self, length: float) -> float:
         return max(length / self._capacity * self._row_load, self._sample_load)
 
+    def _packed(self, loose: list[_Waiting]) -> list[list[_Waiting]]:
+        classes, histogram, patterns = self._settings.pack(np.array([each.length for each in loose]), self._rng)
+        by_class: list[list[_Waiting]] = [[] for _ in histogram.tops]
+        # Each class is a stack with the oldest on top, so that those who waited get into the first and fullest rows.
+        for waiting, number in zip(reversed(loose), reversed(classes.tolist())):
+            by_class[number].append(waiting)
+        return [[by_class[slot].pop() for slot in slots] for slots, copies in patterns for _ in range(copies)]
+
     def _pack(self, kept: float) -> None:
         if not self._loose:
             return
-        classes, histogram, patterns = self._settings.pack(np.array([each.length for each in self._loose]), self._rng)
-        by_class: list[list[_Waiting]] = [[] for _ in histogram.tops]
-        # Each class is a stack with the oldest on top, so that those who waited get into the first and fullest rows.
-        for waiting, number in zip(reversed(self._loose), reversed(classes.tolist())):
-            by_class[number].append(waiting)
-        rows = [[by_class[slot].pop() for slot in slots] for slots, copies in patterns for _ in range(copies)]
+        rows = self._packed(self._loose)
         used = [sum(waiting.length for waiting in row) for row in rows]
         spare = min(int(len(rows) * kept), len(rows) + len(self._rows) - self._settings.rows)
         self._loose = []

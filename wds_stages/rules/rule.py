@@ -13,11 +13,12 @@ import numpy as np
 
 from ..core.cost import product_cost
 from ..core.errors import Handler
-from ..core.shape import Array, Shape, Sizes
+from ..core.shape import Array, Shape, Sizes, as_sizes
 from ..plans.by_block import BlockCourse
 from ..plans.course import Blocks, Course, Refuse, Tally
 from ..plans.plan import NothingLeftError, Plan
 from ..plans.population import Population
+from .axes import Axes
 from .grouping import Grouping, StreamPlace
 from .overlong import Overlong
 from .uses import ONCE, Use
@@ -58,6 +59,12 @@ class Rule(ABC):
         `refuse` is told of each sample that fits no batch.
         """
 
+    def lengthened(
+        self, spare: int, population: Population, world_size: int, epoch: int, first_step: int, refuse: Refuse
+    ) -> Plan:
+        """The plan with so many steps more, or fewer, which gives a mix's epoch its usual length."""
+        return self.plan(population, world_size, epoch, first_step, refuse).lengthened(spare)
+
     def items(self, population: Population) -> Population:
         """The rows to plan, where a sample comes as several. It may depend only on the settings' `kind`."""
         return population
@@ -90,6 +97,11 @@ class Rule(ABC):
     @property
     def cutting(self) -> Overlong | None:
         """How long samples are cut, if they are."""
+        return None
+
+    @property
+    def axes(self) -> Axes | None:
+        """Where a size is several lengths with names."""
         return None
 
     def holds(self, count: int, size: Shape) -> bool:
@@ -192,3 +204,11 @@ def rule_of(stage: HasRule) -> Rule:
     if not hasattr(stage, "rule"):
         raise TypeError(f"stage must come from bucket_batched, multiscale_batched or the like: {stage!r}")
     return stage.rule
+
+
+def sizes_for(rule: Rule, given: Any) -> Sizes:
+    if rule.axes is not None:
+        return rule.axes.sizes(given)
+    if isinstance(given, Mapping):
+        raise TypeError(f"the sizes have the axes {list(given)}, but the stage's size has none; pass Sizes(...)")
+    return as_sizes(given)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -22,12 +22,24 @@ class Packing(NamedTuple):
     example_rows: list[list[float]]  # the lengths in some rows, from all through the epoch
 
 
+class AxisWaste(NamedTuple):
+    padded: float | None  # None for an axis of a pack that has no capacity
+    balance: float  # the busiest rank's cost, divided by the mean, averaged over the steps that have any
+
+    @classmethod
+    def of(cls, costs: Array, padded: float | None) -> AxisWaste:
+        """`costs` are steps × ranks."""
+        busy = costs[costs.any(1)]
+        return cls(padded, float((busy.max(1) / busy.mean(1)).mean()) if len(busy) else 1.0)
+
+
 class Waste(NamedTuple):
     costs: Array  # steps × ranks
     cropped: float = 0.0  # the mean share of a picture
     padded: float = 0.0  # of the batches' length
     upscaled: float = 0.0  # of the samples
     packing: Packing | None = None
+    axes: Mapping[str, AxisWaste] | None = None
 
 
 def picture_waste(plan: Plan, cost_of: Callable[[Shape], float]) -> Waste:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..core.errors import Problem
+from ..core.lengths import NamedShape
 from ..core.shape import Shape
 from ..media.audio.recording import SLACK_SECONDS
 from ..media.audio.transform import longer_than_stated
@@ -34,6 +35,31 @@ class Axis:
     decodes: Decodes | None = None  # what the transform makes of the measured field
     collate: Needs = Needs()  # noqa: RUF009
     splits: bool = False  # a long sample comes in all its pieces
+    # Where the size is several lengths, this is the first.
+    name: str | None = None
+    others: tuple[Axis, ...] = ()
+
+    @property
+    def measure(self) -> Callable[[Any], Shape]:
+        """Gives a stored sample's size, with all its lengths."""
+        return self.column if self.name is None else self._named_size
+
+    def _named_size(self, sample: Any) -> Shape:
+        lengths = {}
+        for axis in (self, *self.others):
+            try:
+                lengths[str(axis.name)] = axis.column(sample).length
+            except Problem as problem:
+                raise type(problem)(axis.named(problem.text)) from problem.__cause__
+        return NamedShape.of(lengths)
+
+    def named(self, problem: str) -> str:
+        return problem if self.name is None else f"on the axis {self.name!r} {problem}"
+
+    def longer(self, samples: Sequence[Any], planned: Sequence[float]) -> dict[int, float]:
+        """For an axis after the first: by their places, the lengths of transformed samples that pass their plan's."""
+        found = self.own_lengths(samples) if self.strict else list(map(self._seconds, samples))
+        return {at: length for at, (length, most) in enumerate(zip(found, planned)) if length > most}
 
     def check_stored(self, sample: Any, seconds: float, *, cut: bool) -> None:
         """Raises if a stored sample plays for longer than was stated. `load_audio` does the same for a whole one."""

@@ -60,6 +60,7 @@ class Measure:
     seconds: bool = False
     # A count comes as an int and seconds as a float, however they were stored. An index keeps the stored numbers.
     unit: Unit | None = None
+    empty: bool = False  # the length may be 0, as it is where a sample lacks the field of media or the array
 
     def __post_init__(self) -> None:
         if isinstance(self.spec, Mapping):
@@ -81,17 +82,14 @@ class Measure:
     def id(self) -> str | None:
         """The name under which an index keeps these sizes; None if it must not."""
         if callable(self.spec):
-            return None if self.size_id is None else f"size function {self.size_id}"
+            return None if self.size_id is None else f"size function {self.size_id}" + " or 0" * self.empty
         spec = dict(self.spec) if isinstance(self.spec, Mapping) else self.spec
         unusual = {name: value for name, value in self.wanted._asdict().items() if name != "measures" and value}
         unusual |= {"collated": self.collated} if self.collated else {}
         unusual |= {"longest": True} if self.longest else {}
+        unusual |= {"empty": True} if self.empty else {}
         parts = [self.measures, spec, self.prefer, self.skip, *([unusual] if unusual else [])]
         return "size " + json.dumps(parts, sort_keys=True)
-
-    @property
-    def column(self) -> str | None:
-        return self.id
 
     @property
     def gives(self) -> Literal["sizes"]:
@@ -155,7 +153,7 @@ class Measure:
         measure = self.stands_for(fields)
         spec = measure.prefer if measure.spec is None else measure.spec
         named = _among(spec, fields) if isinstance(spec, str) else []
-        if len(named) != 1 or measure.axes is not None:
+        if len(named) != 1 or measure.axes is not None or measure.empty:
             return measure
         alone = all(name in named or extension(name) in (*NOT_MEDIA, "json") for name in fields)
         if not (alone or named[0] in always):
@@ -195,7 +193,14 @@ class Measure:
         None where that depends on the bytes.
         """
         fields = dict.fromkeys(names, b"")
-        if callable(self.spec) or self.axes or self.stride or self.longest or self._paths(fields) is not None:
+        if (
+            callable(self.spec)
+            or self.axes
+            or self.stride
+            or self.longest
+            or self.empty
+            or self._paths(fields) is not None
+        ):
             return None
         told = all(extension(name) in BY_ENDING or extension(name) in NOT_MEDIA for name in names)
         if not (told or self._named([name for name in names if name not in self.skip])):
@@ -223,8 +228,15 @@ class Measure:
         if self.spec is None and any(others):
             return Shape(length=max(others))
         paths = self._paths(fields)
+        if self.empty and self.names_file and fields.get(named_field(fields, str(self.spec))) is None:
+            return Shape(length=0)
         size = self._from_media(fields) if paths is None else self._at_paths(fields, paths)
         return size._replace(length=max(size.length, *others)) if others else size
+
+    @property
+    def names_file(self) -> bool:
+        """Whether `size=` is the name of a field of media or of an array."""
+        return isinstance(self.spec, str) and "json." not in self.spec and extension(self.spec) in NAMED
 
     def is_stated(self, sample: Any) -> bool:
         """Whether this sample's size is a number that someone stored or computes, as opposed to its media's own."""
@@ -274,6 +286,8 @@ class Measure:
     def _at_paths(self, fields: Mapping[Any, Any], paths: Mapping[str, str]) -> Shape:
         parsed: dict[str, Any] = {}
         values = {axis: value_at(fields, path, parsed) for axis, path in paths.items()}
+        if self.empty and type(values["length"]) in (int, float, list) and not values["length"]:
+            return Shape(length=0)
         if not (self._paths_suffice and all(type(v) in (int, float) and 0 < v < math.inf for v in values.values())):
             if (size := self._array_at(values, parsed)) is not None:
                 return size
@@ -312,7 +326,7 @@ class Measure:
 
     def _checked(self, size: Shape) -> Shape:
         height, width, length = size
-        if not (0 < height < 2**31 and 0 < width < 2**31 and 0 < length < math.inf):
+        if not (0 < height < 2**31 and 0 < width < 2**31 and (0 < length < math.inf or (self.empty and not length))):
             raise Problem(f"has the size {tuple(size)}, in which a value is not above zero; remove it")
         return size
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 from ..core.errors import NOT_THE_SAMPLE, Problem, SetupError
-from ..core.shape import Measures
+from ..core.shape import Measures, Shape
 from ..media.fields import FieldSpec, fields_of, named_field, sample_fields
 from ..media.kinds import BY_ENDING, NAMED, NOT_MEDIA, extension, kind_of
 from ..media.needs import PER_TOKEN, Decodes, FrameCount, Needs
@@ -17,7 +17,7 @@ from .declared import Length
 from .fields import Field, Path, arrays_of, length_at, seconds_of, shape_at
 from .measure import Measure, SizeSpec, Unit
 
-Size: TypeAlias = SizeSpec | Length
+Size: TypeAlias = SizeSpec | Length | Mapping[str, Length]
 LOOKED_AT, LOOKED_AT_BYTES = 16, 32 << 20
 
 
@@ -60,6 +60,9 @@ class Sizing:
     limit: float | None  # of one sample's length
     cuts: bool
     splits: bool = False
+    # Where the size is several lengths, this is the first.
+    name: str | None = None
+    others: tuple[Sizing, ...] = ()
 
     @classmethod
     def of(
@@ -74,13 +77,15 @@ class Sizing:
         **wanted: Any,
     ) -> Sizing:
         """`wanted` is how the buckets want sizes taken."""
+        if (axes := named_axes(size)) is not None:
+            return cls._of_axes(axes, size_id, transform, collate)
         declared, decodes = size if isinstance(size, Length) else None, _decoded(transform, measures)
         if isinstance(size, Length):
             _check_declared(size, measures, decodes)
             seconds = size.unit == "seconds" and not (decodes and decodes.kind == "sound")
             wanted |= {"unit": size.unit, "axis": size.axis or None, "seconds": seconds}
             size_id, size = size.id or size_id, size.source
-        column = _taken_by(Measure(size, measures, size_id=size_id, **wanted), decodes)
+        column = _taken_by(Measure(cast(SizeSpec, size), measures, size_id=size_id, **wanted), decodes)
         limit, cuts = (overlong.most, overlong.cuts) if overlong else (None, False)
         splits = overlong is not None and overlong.choice == "split"
         sizing = cls(column, declared, decodes, transform.opaque, collate, bounded, limit, cuts, splits)
@@ -94,6 +99,31 @@ class Sizing:
         if collate.axis and along and not (declared or decodes or sizing.names_another):
             column = replace(column, axis=collate.axis)
         return replace(sizing, column=column)
+
+    @classmethod
+    def _of_axes(cls, axes: Mapping[str, Length], size_id: str | None, transform: Needs, collate: Needs) -> Sizing:
+        """The transform's sound is for the axes in seconds, and its frames and a pack's tokens are for the first."""
+        if size_id is not None:
+            raise ValueError("size_id cannot name several functions; give each axis its own, as in Count(fn, id='v1')")
+        found: list[Sizing] = []
+        for name, size in axes.items():
+            kinds = ("sound",) if size.unit == "seconds" else () if found else ("frames",)
+            own = replace(transform, decodes=tuple(each for each in transform.decodes if each.kind in kinds))
+            sizing = cls.of(size, None, "length", own, replace(collate, tokens=None) if found else collate, True)
+            found.append(replace(sizing, name=name, column=replace(sizing.column, empty=bool(found))))
+        first = found[0]
+        if any(each.kind == "frames" for each in transform.decodes):
+            source = first.column.spec
+            of_array = first.column.names_file and NAMED[extension(source)].holds_arrays
+            if not first.decodes or (of_array and source != first.decodes.field):
+                raise ValueError(
+                    "fit_video takes as many frames as the first axis counts; put the frames first, or give it frames="
+                )
+        return replace(first, others=tuple(found[1:]))
+
+    @property
+    def columns(self) -> list[Measure]:
+        return [each.column for each in (self, *self.others)]
 
     def behind_maps(self) -> Sizing:
         """For a plan, which measures samples before steps that may do all that a transform may."""
@@ -138,7 +168,53 @@ class Sizing:
         return None if callable(column.spec) and not column.fps else FrameCount(column.fps, column.stride or 1)
 
 
+def named_axes(size: Size) -> Mapping[str, Length] | None:
+    """The axes of a size that is several lengths. A mapping of paths gives one sample's height, width and length."""
+    if not isinstance(size, Mapping) or all(name in Shape._fields and type(own) is str for name, own in size.items()):
+        return None
+    for name, own in size.items():
+        if not isinstance(own, Length):
+            raise ValueError(
+                f"size must map height, width or length to paths, or each of several axes to a Count or to Seconds, "
+                f"but has {own!r} for {name!r}; write Count({own!r}) or Seconds({own!r})"
+            )
+    if len(size) < 2:
+        raise ValueError(f"size has one axis, {next(iter(size))!r}; pass its Count or Seconds by itself")
+    return cast(Mapping[str, Length], size)
+
+
 def resolve(sizing: Sizing, look: Look) -> Axis:
+    if sizing.name is None:
+        return _lone_axis(sizing, look)
+    first = replace(_lone_axis(sizing, look), name=sizing.name) if sizing.collate.rows else _named_axis(sizing, look)
+    return replace(first, others=tuple(_named_axis(each, look) for each in sizing.others))
+
+
+def _named_axis(sizing: Sizing, look: Look) -> Axis:
+    """Beside other axes, a field has this length only if it is listed, is the source, or has it in every sample."""
+    column, declared = sizing.column, sizing.declared
+    assert declared is not None
+    examples = [] if column.names_file else [each for each in look(column) if each.length]
+    stated, counts = not column.names_file, column.unit == "count"
+    names: Sequence[FieldSpec | Path] = declared.fields or ()
+    if declared.fields is None and counts and not stated:
+        names = [str(column.spec)]
+    elif declared.fields is None and counts and len({each.length for each in examples}) > 2:
+        found = _as_long(examples, [arrays_of(each.stored) for each in examples], (declared.axis,))
+        names = [field.name for field, (matches, _) in found.items() if matches == len(examples)]
+    return Axis(
+        replace(column, seconds=not counts and not column.sound),
+        tuple(Field(name, declared.axis) for name in names),
+        strict=counts,
+        plays=not counts and stated and declared.fields != () and any(seconds_of(each.stored) for each in examples),
+        stated=stated,
+        decodes=sizing.decodes,
+        collate=sizing.collate,
+        name=sizing.name,
+    )
+
+
+def _lone_axis(sizing: Sizing, look: Look) -> Axis:
     column, declared, collate = sizing.column, sizing.declared, sizing.collate
     axis = Axis(column, decodes=sizing.decodes, collate=collate, splits=sizing.splits)
     if column.axes:

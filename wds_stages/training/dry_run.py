@@ -3,38 +3,34 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
 
 import numpy as np
 
 from ..catalog.tar.shard_list import ShardList
 from ..core.checks import whole
-from ..core.shape import Shape, Sizes
 from ..execution.planned.dataset import PlannedDataset
 from ..execution.planned.fetches import read_cost
 from ..execution.stages import Stage
 from ..plans.position import Position
 from ..plans.share import Share
-from ..rules.plan_epoch import population_of, table_rule
+from ..rules.plan_epoch import Table, population_of, table_rule
 from ..rules.report import Report, make_report
 
 _PLACES = 32
 
 
-def plan_report(
-    data: PlannedDataset | Sizes | Iterable[Shape], stage: Stage, *, world_size: int = 1, num_workers: int = 0
-) -> Report:
+def plan_report(data: PlannedDataset | Table, stage: Stage, *, world_size: int = 1, num_workers: int = 0) -> Report:
     """What `wds-stages plan` prints: buckets, steps, waste, balance and advice. Nothing is decoded.
 
     For a dataset of several blocks it also makes and keeps the counts that a run would.
 
     >>> import wds_stages as ws
-    >>> plan_report(Sizes(length=[2, 4, 4, 4]), ws.bucket_batched(ws.LengthBuckets(), batch_size=4)).padded
+    >>> plan_report(ws.Sizes(length=[2, 4, 4, 4]), ws.bucket_batched(ws.LengthBuckets(), batch_size=4)).padded
     0.125
     """
     world_size, num_workers = whole("world_size", world_size), whole("num_workers", num_workers, 0)
     if not isinstance(data, PlannedDataset):
-        return make_report(population_of(data, None, 0, True), table_rule(stage), world_size, num_workers)[0]
+        return make_report(population_of(data, stage, None, 0, True), table_rule(stage), world_size, num_workers)[0]
     if data.batching is not None:
         raise ValueError("pass the shards without their stage, and the stage beside them")
     dataset = data.compose(stage)

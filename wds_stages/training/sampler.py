@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from torch.utils.data import Sampler
 
-from ..core.shape import Shape, Sizes
+from ..core.shape import Shape
 from ..execution.planned.agreement import check_agreement
 from ..execution.ranks import Ranks
 from ..execution.stock import Followed, notice_lightning, refuse_second_split
 from ..plans.share import Share
 from ..rules.packs import PackRule
-from ..rules.plan_epoch import plan_population, population_of
+from ..rules.packs_on_axes import AxesPackRule
+from ..rules.plan_epoch import Table, plan_population, population_of
 from ..rules.rule import HasRule, Rule, rule_of
 from .map_style import ResumableSampler, SplitByRank
 
@@ -22,13 +23,13 @@ class PlannedBatchSampler(ResumableSampler, SplitByRank, Followed, Sampler[list[
 
     >>> import wds_stages as ws
     >>> stage = ws.bucket_batched(ws.LengthBuckets([4]), batch_size=2)
-    >>> list(PlannedBatchSampler(Sizes(length=[3, 2]), stage, shuffle=False))[0][1]
+    >>> list(PlannedBatchSampler(ws.Sizes(length=[3, 2]), stage, shuffle=False))[0][1]
     (1, Shape(height=1, width=1, length=3), True)
     """
 
     def __init__(
         self,
-        sizes: Sizes | Iterable[Shape] | int,
+        sizes: Table,
         stage: HasRule,
         *,
         rank: int | None = None,
@@ -38,7 +39,7 @@ class PlannedBatchSampler(ResumableSampler, SplitByRank, Followed, Sampler[list[
     ) -> None:
         _require_whole_samples(rule_of(stage))
         self._settings, self._stage = rule_of(stage).settings(), stage
-        self._population, self._ranks = population_of(sizes, None, seed, shuffle), Ranks(rank, world_size)
+        self._population, self._ranks = population_of(sizes, stage, None, seed, shuffle), Ranks(rank, world_size)
         self._agreed = False
         self._held: tuple[tuple[int, ...], Share, int] | None = None
 
@@ -65,8 +66,11 @@ class PlannedBatchSampler(ResumableSampler, SplitByRank, Followed, Sampler[list[
             facts = {"samples": len(self._population), "seed": self._population.seed, "plan": checksum}
             check_agreement(self._settings | facts, self._ranks.get()[1])
             self._agreed = True
+        axes = rule_of(self._stage).axes
         for row in self._pass(iter(range(len(share))), len(share)):
             indices, real, shape = share.batch(row)
+            if axes:  # then the shape has the batch's `lengths`
+                shape = axes.padded(share.marks[f"length of {name}"][share.rows(row)].max() for name in axes.names)
             yield [(index, shape, mark) for index, mark in zip(indices.tolist(), real.tolist())]
 
     def _share(self) -> tuple[Share, int]:
@@ -78,7 +82,7 @@ class PlannedBatchSampler(ResumableSampler, SplitByRank, Followed, Sampler[list[
 
 
 def _require_whole_samples(rule: Rule) -> None:
-    if isinstance(rule, PackRule):
+    if isinstance(rule, (PackRule, AxesPackRule)):
         raise ValueError(
             "PlannedBatchSampler gives one list of indices a batch, which cannot say what shares a row of a pack; "
             "compose the stage onto ws.IndexedShards, or use bucket_batched"

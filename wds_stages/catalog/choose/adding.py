@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -11,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ...core.shape import Array, Shape
+from ...media.kinds import NAMED, extension
 from ...sizing.measure import Measure
 from ...storage.files import digest
 from ..columns import Column, SizeColumn
 from ..source import Block, Cut, Request, Source, Wrapper
 from ..tar.measuring import StoredSample
 from ..values import Problems
-from .join import depends_on, plain_paths
 
 
 class Adding(Wrapper):
@@ -51,10 +50,13 @@ class Adding(Wrapper):
         return self.inner.extent(self._inner_request(request))
 
     def block(self, cut: Cut, request: Request) -> Block:
-        block = self.inner.block(cut, inner := self._inner_request(request))
+        block = self.inner.block(cut, self._inner_request(request))
         if failed := self.problems(cut):
             block = replace(block, problems={**failed, **block.problems})
-        if request.measure is None or inner.measure is not None:
+        return self._sized(block, cut, request)
+
+    def _sized(self, block: Block, cut: Cut, request: Request) -> Block:
+        if request.measure is None or not self._changes(request.measure):
             return block
         column = self.sizes(cut, request.measure).in_unit(request.measure.unit)
         return Block(replace(block.population, sizes=column.sizes), {**column.problems, **block.problems})
@@ -78,11 +80,6 @@ class Adding(Wrapper):
         if indexing and isinstance(samples[0], Exception):
             raise samples[0]
 
-    def reading(self, used: Collection[str] | None, measured: Collection[str] | None) -> Source:
-        result = copy.copy(self)
-        result.inner = self.inner.reading(used, measured)
-        return result
-
     def sizes(self, cut: Cut, measure: Measure) -> SizeColumn:
         """For a measure that depends on its fields."""
         return self._stated_sizes(cut, measure) or self.sizes_of_whole(cut, measure)
@@ -92,7 +89,9 @@ class Adding(Wrapper):
         added = added_digest(self)
         name = measure.id and f"{measure.id} with {added}"
         function = seeing_added(self, replace(measure, unit=None))
-        found: SizeColumn = self.inner.columns(cut, [Measure(function, measure.measures, size_id=name)])[0]
+        found: SizeColumn = self.inner.columns(
+            cut, [Measure(function, measure.measures, size_id=name, empty=measure.empty)]
+        )[0]
         return found
 
     def _stated_sizes(self, cut: Cut, measure: Measure) -> SizeColumn | None:
@@ -101,7 +100,8 @@ class Adding(Wrapper):
         problems: dict[int, str] = {}
         for axis, name in paths.items():
             values = self.joined_column(cut, name)
-            if (found := values.as_numbers()) is None:
+            found = values.as_numbers()
+            if found is None and (axis != "length" or (found := values.list_lengths()) is None):
                 return None
             numbers[axis] = np.nan_to_num(found, posinf=0, neginf=0)
             problems |= values.problems
@@ -111,7 +111,10 @@ class Adding(Wrapper):
         *sides, lengths = (numbers.get(axis, ones) for axis in Shape._fields)
         sized = np.stack(sides, 1).round()
         good = (lengths > 0) & (sized.min(1) > 0) & (sized.max(1) < 2**31)
-        text = f"has no size above zero in {' and '.join(map(repr, paths.values()))}; filter it out with where()"
+        if measure.empty:  # a value that is missing has been made 0 too
+            listed, zeros = values.tolist(), np.flatnonzero(lengths == 0)
+            good[zeros] = [listed[row] in (0, []) for row in zeros.tolist()]
+        text = f"has no size above zero in {' and '.join(map(repr, paths.values()))}; mend that, or filter with where()"
         problems = dict.fromkeys(np.flatnonzero(~good).tolist(), text) | problems
         sized, lengths = np.where(good[:, None], sized, 1).astype(np.int32), np.where(good, lengths, 1)
         return SizeColumn(sized, lengths, Problems.of(problems))
@@ -121,6 +124,24 @@ class Adding(Wrapper):
 
     def _inner_request(self, request: Request) -> Request:
         return replace(request, measure=None) if request.measure and self._changes(request.measure) else request
+
+
+def depends_on(measure: Measure, columns: Collection[str]) -> bool:
+    """Whether a sample's size may differ once it has these fields."""
+    if callable(measure.spec):
+        return True
+    named = measure.named
+    if not named and any(extension(name) in NAMED for name in columns):
+        return True
+    return any(f"{path}.".startswith(f"{name}.") for path in named for name in columns)
+
+
+def plain_paths(measure: Measure, columns: Collection[str]) -> Mapping[str, str]:
+    """The column for each axis, if the size is nothing but columns."""
+    named = measure.named
+    paths = measure.spec if isinstance(measure.spec, Mapping) else {"length": named[0]} if len(named) == 1 else {}
+    plain = set(paths.values()) <= set(columns) and (measure.measures != "picture" or "height" in paths)
+    return paths if plain and not measure.stride else {}
 
 
 def added_digest(source: Source) -> str | None:

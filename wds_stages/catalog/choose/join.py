@@ -13,14 +13,14 @@ import numpy as np
 from ...core.checks import one_of
 from ...core.errors import Problem
 from ...core.naming import shown
-from ...core.shape import Array, Shape
-from ...media.kinds import NAMED, extension
+from ...core.shape import Array
+from ...media.kinds import extension
 from ...media.paths import json_value
-from ...sizing.measure import Measure
 from ...storage.files import digest
-from ..columns import Column, JsonField, SizeColumn
-from ..source import Block, Cut, Request, Source, Wrapper
-from ..values import ArrowValues, Problems, Text, Values, pyarrow
+from ..columns import JsonField
+from ..source import Block, Cut, Request, Source
+from ..values import ArrowValues, Problems, Text, Values
+from .adding import Adding
 from .block_columns import BlockColumns, path_into
 from .table.lookup import Table
 from .table.match import KEY, SHARD, Match, combined, combined_values, readable, sample_value, sample_values
@@ -91,10 +91,11 @@ class _Found(NamedTuple):
     problems: Mapping[int, str]
 
 
-class Joined(Wrapper):
+class Joined(Adding):
     def __init__(self, inner: Source, matcher: _Matcher, missing: str) -> None:
         super().__init__(inner)
         self._matcher, self._table, self._missing = matcher, matcher.table, missing
+        self.names = self._table.columns
         self._documents = [name for name in self._table.columns if extension(name) == "json"]
         self._request = Request.bare()  # of the block last given, whose rows the columns must match
         self._last: _Found | None = None
@@ -104,23 +105,13 @@ class Joined(Wrapper):
 
     def key(self) -> Any:
         inner = self.inner.key()
-        return None if inner is None else [inner, "join", self._identity, self._missing]
+        return None if inner is None else [inner, "join", self.identity, self._missing]
 
     @property
-    def _identity(self) -> str:
+    def identity(self) -> str:
         """With `to=url`, which rows the samples get depends on where their shards lie."""
         to = self._table.match.to
         return digest(self._table.digest, to, shown(self.shards.url(0)) if SHARD in to else None)
-
-    def sizes_key(self, measure: Measure | None) -> Any:
-        return measure.column if measure and self._changes(measure) else self.inner.sizes_key(measure)
-
-    @property
-    def joined(self) -> Sequence[str]:
-        return [*self._table.columns, *self.inner.joined]
-
-    def extent(self, request: Request) -> int:
-        return self.inner.extent(self._inner_request(request))
 
     def block(self, cut: Cut, request: Request) -> Block:
         rows = BlockColumns(self.inner, cut, inner := self._inner_request(request))
@@ -128,9 +119,7 @@ class Joined(Wrapper):
         self._matcher.check()
         plain = self._missing == "none" and self._table.tried and self._table.match.to == (KEY,)
         found = None if plain else self._found(cut, rows)
-        if request.measure and inner.measure is None:
-            column = self._sizes(cut, request.measure).in_unit(request.measure.unit)
-            block = Block(replace(block.population, sizes=column.sizes), {**column.problems, **block.problems})
+        block = self._sized(block, cut, request)
         if found is None:
             return block
         has_row = found.places[members] >= 0
@@ -151,12 +140,6 @@ class Joined(Wrapper):
         kept = has_row | np.isin(members, [*found.problems]) | (self._missing == "none")
         return block.keeping(members[kept], found.problems)
 
-    def columns(self, cut: Cut, columns: Sequence[Column]) -> list[Any]:
-        own = {at: self._sizes(cut, c) for at, c in enumerate(columns) if isinstance(c, Measure) and self._changes(c)}
-        rest = [column for at, column in enumerate(columns) if at not in own]
-        stored = iter(self.inner.columns(cut, rest) if rest else ())
-        return [own[at] if at in own else next(stored) for at in range(len(columns))]
-
     def joined_column(self, cut: Cut, name: str) -> Values:
         if name not in self._table.columns:
             return self.inner.joined_column(cut, name)
@@ -168,8 +151,11 @@ class Joined(Wrapper):
             problems = Problems.of({**problems, **found.problems})
         return ArrowValues(self._table.column(name, found.places), problems=problems)
 
-    def complete(self, numbers: Array, samples: list[Any]) -> None:
-        self.inner.complete(numbers, samples)
+    def reading(self, used: Collection[str] | None, measured: Collection[str] | None) -> Source:
+        """It may need any of the other fields to find a sample's row."""
+        return super().reading(used, None)
+
+    def add(self, numbers: Array, samples: list[Any]) -> None:
         read, earlier = [sample for sample in samples if isinstance(sample, dict)], self.inner.joined
         for sample, row in zip(read, self._table.records([self._matcher.of_sample(each, earlier) for each in read])):
             sample.update(row or dict.fromkeys(self._table.columns))
@@ -195,71 +181,3 @@ class Joined(Wrapper):
         if (found.places >= 0).any():
             return f"has no row in table {self._table.name}; add one, or give join() missing='drop' or 'none'"
         return f"has no row in table {self._table.name}, nor has any sample near it: {self._mismatch(found, 0)}"
-
-    def _changes(self, measure: Measure) -> bool:
-        return depends_on(measure, self._table.columns)
-
-    def _inner_request(self, request: Request) -> Request:
-        return replace(request, measure=None) if request.measure and self._changes(request.measure) else request
-
-    def _sizes(self, cut: Cut, measure: Measure) -> SizeColumn:
-        paths = plain_paths(measure, self.joined)
-        arrays = {axis: self.joined_column(cut, name).arrow() for axis, name in paths.items()}
-        if (column := sizes_from(arrays, paths)) is not None:
-            return column
-
-        stored = replace(measure, unit=None)
-
-        def completed(sample: dict[str, Any]) -> Any:
-            self.complete(np.zeros(1, np.int64), [sample])
-            return stored(sample)
-
-        # The index may keep these sizes for as long as the table stays the same.
-        name = None if measure.column is None else f"{measure.column} with {self._identity}"
-        found: SizeColumn = self.inner.columns(cut, [Measure(completed, measure.measures, size_id=name)])[0]
-        return found
-
-
-def depends_on(measure: Measure, columns: Collection[str]) -> bool:
-    """Whether a sample's size may differ once it has these fields."""
-    if callable(measure.spec):
-        return True
-    named = _named(measure)
-    if not named and any(extension(name) in NAMED for name in columns):
-        return True
-    return any(f"{path}.".startswith(f"{name}.") for path in named for name in columns)
-
-
-def plain_paths(measure: Measure, columns: Collection[str]) -> Mapping[str, str]:
-    """The column for each axis, if the size is nothing but columns."""
-    named = _named(measure)
-    paths = measure.spec if isinstance(measure.spec, Mapping) else {"length": named[0]} if len(named) == 1 else {}
-    plain = set(paths.values()) <= set(columns) and (measure.measures != "picture" or "height" in paths)
-    return paths if plain and not measure.stride else {}
-
-
-def sizes_from(arrays: Mapping[str, Any], paths: Mapping[str, str]) -> SizeColumn | None:
-    """From an Arrow array for each axis. None unless they hold numbers, or lists to take the lengths of."""
-    types, numbers = pyarrow().types, {}
-    for axis, array in arrays.items():
-        if axis == "length" and (types.is_list(array.type) or types.is_large_list(array.type)):
-            array = pyarrow("compute").list_value_length(array)
-        if not (types.is_integer(array.type) or types.is_floating(array.type)):
-            return None
-        seconds = axis == "length" and types.is_floating(array.type)
-        values = np.nan_to_num(array.fill_null(0).to_numpy(), posinf=0, neginf=0)
-        numbers[axis] = values.astype(np.float64) if seconds else np.rint(values).astype(np.int64)
-    if not numbers:
-        return None
-    ones = np.ones(len(next(iter(numbers.values()))), np.int64)
-    *sides, lengths = (numbers.get(axis, ones) for axis in Shape._fields)
-    good = (lengths > 0) & (np.minimum(*sides) > 0) & (np.maximum(*sides) < 2**31)
-    text = f"has no size above zero in the joined {' and '.join(map(repr, paths.values()))}; mend its row"
-    sized = np.where(good[:, None], np.stack(sides, 1), 1).astype(np.int32), np.where(good, lengths, 1)
-    return SizeColumn(*sized, Problems.coded(np.where(good, -1, 0), [text]))
-
-
-def _named(measure: Measure) -> list[str]:
-    """The fields and paths that it names."""
-    spec = measure.prefer if measure.spec is None else measure.spec
-    return [*spec.values()] if isinstance(spec, Mapping) else spec.split(";") if isinstance(spec, str) else []

@@ -1,4 +1,4 @@
-"""Gives each row of a plan the value of a column, for a rule that arranges batches by it."""
+"""Gives each row of a plan what its rule needs besides one size: a value to arrange by, or further lengths."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ...core.lengths import NamedSizes
 from ...core.naming import sample_name
 from ...core.seeds import value_code
 from ...core.shape import Array
+from ...media.fields import named_field
+from ...sizing.axis import Axis
+from ...sizing.measure import Measure
 from ..source import Block, Cut, Request, Source, Wrapper
 from .block_columns import BUILT_IN, BlockColumns, stored_columns
 from .vocabulary import Vocabulary
@@ -19,6 +23,50 @@ def labelled(source: Source, column: str) -> Source:
     if column not in BUILT_IN and not (vocabulary := Vocabulary(source)).has(column):
         raise ValueError(f"arrange names the unknown column {column!r}; {vocabulary.advice(column)}")
     return source.wrapped(lambda inner: Labelled(inner, column))
+
+
+def with_axes(source: Source, axis: Axis) -> Source:
+    fields = dict.fromkeys(
+        (name for leaf in source.leaves() for name in (*leaf.source.joined, *leaf.source.shards.fields)), 1
+    )
+    for other in axis.others:
+        # A sample that lacks the field has the length 0, and so a slip in its name would pass unseen.
+        if other.column.names_file and named_field(fields, str(other.column.spec)) is None:
+            raise ValueError(
+                f"the axis {other.name!r} is that of {other.column.spec!r}, but the fields are {list(fields)}"
+            )
+    return source.wrapped(lambda inner: WithAxes(inner, axis))
+
+
+class WithAxes(Wrapper):
+    """Where the first axis is asked for, its populations' sizes have them all."""
+
+    def __init__(self, inner: Source, axis: Axis) -> None:
+        super().__init__(inner)
+        self._axes = axis, *axis.others
+
+    def sizes_key(self, measure: Measure | None) -> Any:
+        if measure != self._axes[0].column:
+            return self.inner.sizes_key(measure)
+        keys = [self.inner.sizes_key(axis.column) for axis in self._axes]
+        return None if None in keys else keys
+
+    def extent(self, request: Request) -> int:
+        return max(self.inner.extent(replace(request, measure=axis.column)) for axis in self._axes)
+
+    def block(self, cut: Cut, request: Request) -> Block:
+        block = self.inner.block(cut, request)
+        if request.measure != self._axes[0].column:
+            return block
+        found = self.inner.columns(cut, [axis.column for axis in self._axes])
+        columns = [column.in_unit(axis.column.unit) for axis, column in zip(self._axes, found)]
+        problems = dict(block.problems)
+        for axis, column in zip(self._axes, columns):
+            problems |= {
+                row: axis.named(text) for row, text in column.problems.items() if problems.get(row, text) == text
+            }
+        sizes = NamedSizes({str(axis.name): column.lengths for axis, column in zip(self._axes, columns)})
+        return replace(block, population=replace(block.population, sizes=sizes), problems=problems)
 
 
 class Labelled(Wrapper):

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...catalog.source import Pipe, Source
 from ...core.errors import NOT_THE_SAMPLE, Problem, ShardError, explain
+from ...core.lengths import NamedShape, lengths_of
 from ...core.seeds import generator
 from ...core.shape import Array, Shape
 from ...plans.order import ranges
@@ -44,8 +45,9 @@ class PlannedBatches:
         _, real, shape = share.batch(row)
         # Repeats copy the samples at the front, which are transformed once.
         count, start = int(np.count_nonzero(real)), int(share.bounds[row])
-        arranged = "run" in share.marks  # then they lie anywhere, and may be other samples
-        front = slice(start, start + (len(real) if arranged else max(1, count)))
+        # Where a batch cannot do without them, they lie anywhere and may be other samples.
+        anywhere = "run" in share.marks or (self._rule.axes is not None and "row" in share.marks)
+        front = slice(start, start + (len(real) if anywhere else max(1, count)))
         samples, shards, positions = reader.read(row, np.arange(front.start, front.stop))
         self._skips.counts.reading += time.perf_counter() - began
         numbers, labels = share.indices[front], self._rule.labels(step, share.lr_scales[row])
@@ -60,23 +62,55 @@ class PlannedBatches:
                 return batch
         marks = {name: values[front].tolist() for name, values in share.marks.items()}
         origins = self._origins(share.shuffles[front].tolist(), shards, positions)
-        if rows is not None:
+        if axes := self._rule.axes:
+            lengths = list(zip(*(marks[f"length of {name}"] for name in axes.names)))
+            if rows is None:
+                frame = frame._replace(shape=axes.shape(map(max, zip(*lengths))))
+            else:
+                frame = frame._replace(shapes=list(map(axes.shape, lengths)))
+        elif rows is not None:
             columns = (marks.get(axis) or itertools.repeat(1, len(samples)) for axis in Shape._fields)
             frame = frame._replace(shapes=list(map(Shape, *columns)))
-        uses = Use.of_marks(marks, len(samples))
-        if arranged:
-            items: list[Item | None] = [None] * len(real)
-            for report in (True, False):
-                places = np.flatnonzero(real == report).tolist()
-                own: list[list[Any]] = [[each[at] for at in places] for each in (samples, origins, uses)]
-                made = self._items(numbers[places], own[0], own[1], own[2], frame, report=report)
-                for at, item in zip(places, made):
-                    items[at] = item
-            batch = self._collating.batch(items, set(np.flatnonzero(real).tolist()), frame._replace(runs=marks["run"]))
-        else:
-            items = self._items(numbers, samples, origins, uses, frame, report=count > 0)
-            batch = self._collating.batch(items, range(count), frame)
+        uses, places = Use.of_marks(marks, len(samples)), set(np.flatnonzero(real).tolist())
+        items = self._items(numbers, samples, origins, uses, frame, report=places)
+        if axes and rows is not None and not all(items):
+            frame = self._keeping_axes(reader, items, places, frame)
+        batch = self._collating.batch(items, places, frame._replace(runs=marks.get("run")))
         return self._stand_in(reader, row, frame._replace(used=None)) if batch is NO_BATCH else batch
+
+    def _keeping_axes(self, source: ShareReader, items: list[Item | None], real: set[int], frame: Frame) -> Frame:
+        """Where a pack has lost its last image, or all its samples, puts a repeat in a failed sample's place.
+
+        The other ranks would else run layers of the model that this one does not.
+        """
+        assert frame.shapes is not None
+        shapes, notes = list(frame.shapes), {name: list(values) for name, values in (frame.notes or {}).items()}
+        table = np.array([[*lengths_of(shape).values()] for shape in shapes])  # samples × axes
+        others = np.column_stack([source.share.marks[f"length of {name}"] for name in lengths_of(shapes[0])])
+        for at in np.argsort(-table[:, 0], kind="stable").tolist():
+            held = (table[[bool(item) for item in items]] > 0).any(0)
+            if items[at] or (held >= (table[at] > 0)).all():
+                continue
+            fitting = np.flatnonzero(((others <= table[at]) & ((others > 0) == (table[at] > 0))).all(1))
+            for place in fitting[:_STAND_INS].tolist():
+                shapes[at] = NamedShape.of(zip(lengths_of(shapes[at]), self._lengths(source, place)))
+                number, shuffle = int(source.share.indices[place]), int(source.share.shuffles[place])
+                own = Frame(frame.shape, 1, frame.labels, [0], [shapes[at]])
+                if item := self._repeat(source, number, shuffle, lambda _, own=own: (own, ONCE))[0]:  # type: ignore[misc]
+                    items[at] = item
+                    real.discard(at)
+                    for name, values in self._source.notes(np.array([number])).items():
+                        notes[name][at] = values[0]
+                    break
+        if any(items) and not ((table[[bool(item) for item in items]] > 0).any(0) == (table > 0).any(0)).all():
+            raise ValueError(
+                "a pack has lost all its samples on one axis, and no other that is as short can take their place, "
+                "so the ranks would fall out of step; remove the samples that the handler was told of, with where()"
+            )
+        return frame._replace(shapes=shapes, notes=notes)
+
+    def _lengths(self, source: ShareReader, place: int) -> list[float]:
+        return [source.share.marks[f"length of {name}"][place].item() for name in self._rule.axes.names]  # type: ignore[union-attr]
 
     def _origins(self, shuffles: list[int], shards: list[int], positions: list[int]) -> list[Origin]:
         """They do not depend on where a shard lies or is listed, but a shard listed twice is two."""
@@ -93,17 +127,18 @@ class PlannedBatches:
         uses: Sequence[Use],
         frame: Frame,
         *,
-        report: bool,
+        report: Container[int],
     ) -> list[Item | None]:
-        """The samples as they go to the collate, with None for each that failed."""
+        """The samples as they go to the collate, with None for each that failed. `report` has the real ones' places."""
         items = [
-            self._lost(sample, report)
+            self._lost(sample, at in report)
             if isinstance(sample, Exception)
             else Item(sample, sample["__key__"], sample["__url__"], origin, use)
-            for sample, origin, use in zip(samples, origins, uses)
+            for at, (sample, origin, use) in enumerate(zip(samples, origins, uses))
         ]
         if self._own_pipes or self._before:
-            items = [item and self._piped(number, item, report) for number, item in zip(numbers.tolist(), items)]
+            numbered = enumerate(zip(numbers.tolist(), items))
+            items = [item and self._piped(number, item, at in report) for at, (number, item) in numbered]
         return self._transforming(items, frame, report=report)
 
     def _lost(self, error: Exception, report: bool) -> Item | None:
@@ -145,26 +180,30 @@ class PlannedBatches:
         )
         shuffle = int(share.shuffles[share.bounds[row]])
         for sample in dict.fromkeys(candidates[candidates >= 0].tolist()):
-            shard, position = map(int, reader.locate(np.array(sample)))
-            stored, numbers = [reader.read_one(shard, position)], np.array([sample])
-            self._source.complete(numbers, stored)
-            if isinstance(stored[0], ShardError):
-                continue
-            try:
-                own, use = self._frame_for(stored[0], frame)
-            except Problem:
-                continue
-            items = self._items(
-                numbers, stored, self._origins([shuffle], [shard], [position]), [use], own, report=False
-            )
-            batch = self._collating.batch(items, (), own._replace(notes=self._source.notes(numbers)))
-            if batch is not NO_BATCH:
-                return batch
+            item, own = self._repeat(source, sample, shuffle, lambda stored: self._frame_for(stored, frame))
+            if item and own:
+                batch = self._collating.batch([item], (), own._replace(notes=self._source.notes(np.array([sample]))))
+                if batch is not NO_BATCH:
+                    return batch
         self._skips.failures.finish()
         raise ValueError(
             f"sample {reader.name(int(share.indices[share.bounds[row]]))} and all its batch failed, and so did "
             "every sample tried in their place; check the data and the transform"
         )
+
+    def _repeat(
+        self, source: ShareReader, number: int, shuffle: int, framed: Callable[[Any], tuple[Frame, Use]]
+    ) -> tuple[Item | None, Frame | None]:
+        """One sample, ready for the collate, with the frame that it was made for; or None if it fails."""
+        shard, position = map(int, source.reader.locate(np.array(number)))
+        stored, numbers = [source.reader.read_one(shard, position)], np.array([number])
+        self._source.complete(numbers, stored)
+        try:
+            frame, use = (None, ONCE) if isinstance(stored[0], ShardError) else framed(stored[0])
+        except Problem:
+            return None, None
+        origins = self._origins([shuffle], [shard], [position])
+        return frame and self._items(numbers, stored, origins, [use], frame, report=())[0], frame
 
     @functools.cached_property
     def _others(self) -> Array:
@@ -174,7 +213,7 @@ class PlannedBatches:
         """For a batch of repeats of this sample, or of its first piece. A picture takes the failed batch's shape."""
         if (axis := self._axis) is None or (axis.column.measures != "length" and frame.rows is None):
             return frame._replace(notes=None), ONCE
-        use, size = self._rule.uses(axis.column(sample))[0]
+        use, size = self._rule.uses(axis.measure(sample))[0]
         grouping = self._rule.grouping(StreamPlace(generator("stand-in"), 1))
         grouping.add(None, size, 0)
         alone = next(grouping.flush())  # the batch that it would make by itself

@@ -141,7 +141,8 @@ def _reading(source: Source, steps: Sequence[Any]) -> Source:
     used = None if any(leaf.pipes for leaf in source.leaves()) else _fields_used(before)
     measured: list[str] | None = []
     if len(before) < len(steps) and (sizing := steps[len(before)].sizing):
-        measured = as_stored(sizing.column, before).named or None
+        named = [as_stored(column, before).named for column in sizing.columns]
+        measured = [name for names in named for name in names] if all(named) else None
     return source.wrapped(lambda leaf: leaf.reading(used, measured))
 
 

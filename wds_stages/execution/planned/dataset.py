@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import webdataset as wds
 from webdataset.compat import FluidInterface
 
-from ...catalog.choose.labels import labelled
+from ...catalog.choose.labels import labelled, with_axes
 from ...catalog.source import Source
 from ...core.checks import function, whole
 from ...core.errors import Handler
@@ -240,7 +240,17 @@ class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # t
     def _sizes(self, size: Size, *, whole: bool) -> Sizes:
         settings = replace(self.shares.settings, answers={})
         if size is not None or settings.axis is None:
-            settings = replace(settings, axis=Axis(Sizing.of(size, None, "any", Needs(), Needs()).column))
+            sizing = Sizing.of(size, None, "any", Needs(), Needs())
+            axis = Axis(
+                sizing.column, name=sizing.name, others=tuple(Axis(e.column, name=e.name) for e in sizing.others)
+            )
+            source = with_axes(self.source, axis) if axis.others else self.source
+            settings = replace(
+                settings,
+                source=source,
+                axis=axis,
+                rule=batched(1).rule if axis.others or settings.rule.axes else settings.rule,
+            )
         blocks = SourceBlocks(settings, Recipe() if whole else settings.recipe())
         found = (blocks.population(block, 0) for block in range(blocks.recipe.blocks))
         population = next(filter(len, found), None) or SourceBlocks(settings, Recipe()).population(0, 0)

@@ -30,6 +30,9 @@ def planned_axis(source: Source, stage: Stage, before: Sequence[Pipe]) -> Axis |
     if any(map(maps_values, [*before, *(pipe for leaf in leaves for pipe in leaf.pipes)])):
         sizing = sizing.behind_maps()
 
+    for leaf in leaves if sizing.others else ():
+        leaf.source.shards.load([] if leaf.source.joined else sizing.columns)  # so that one pass measures them all
+
     def look(column: Measure) -> list[Example]:
         count = max(2, min(LOOKED_AT, 4 * LOOKED_AT // len(leaves)))
         return [example for leaf in leaves for example in _examples(leaf, column, count, stage, before)]

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...catalog.choose.labels import with_axes
 from ...core.process import release_freed
 from ...plans.course import Course, Stretch, refusal
 from ...plans.population import PLANNER, Recipe
@@ -48,7 +49,8 @@ class Shares:
     @cached_property
     def settings(self) -> Settings:
         with globals_kept():  # it tries the user's steps on a few samples
-            return replace(self._unresolved, axis=self._resolve())
+            axis, source = self._resolve(), self._unresolved.source
+        return replace(self._unresolved, axis=axis, source=with_axes(source, axis) if axis and axis.others else source)
 
     def blocks(self, position: Position = _START, planner: int = PLANNER) -> SourceBlocks:
         """Under a state's recipe, or that which a planner gives an epoch today."""
