@@ -1,6 +1,9 @@
+import importlib
 import re
+from collections import Counter
 
 import pytest
+import torch
 from PIL import Image
 
 from tests.helpers import ROOT, read_streamed, run, shared, torchrun
@@ -72,3 +75,38 @@ def test_reweighting_follows_the_loss_and_repeats_nothing(tmp_path):
     hard = [int(share) for share in re.findall(r"hard (\d+)%", output)]
     assert 45 <= hard[0] <= 55 and hard[-1] > 80
     assert re.search(r"\n(\d{4}) samples, \1 distinct", output)
+
+
+@pytest.mark.parametrize("model", ["qwen2vl", "llava"])
+def test_packed_chats_with_images_give_their_own_loss_under_fsdp_and_go_on_after_a_kill(model, tmp_path, monkeypatch):
+    pytest.importorskip("transformers", "5.27")
+    script, options = ROOT / "tests/scripts/vision_language.py", ("--model", model)
+    monkeypatch.setenv("FATAL_STEP", "4")
+    first = torchrun(2, script, *options, cwd=tmp_path, succeeds=False)
+    assert float(re.search(r"'eval_loss': '([\d.]+)", first)[1]) == pytest.approx(
+        loss_alone(model, tmp_path, monkeypatch), abs=1e-3
+    )
+    if model == "qwen2vl":
+        monkeypatch.delenv("FATAL_STEP")
+        second = torchrun(3, script, *options, "--resume", cwd=tmp_path)
+        assert float(re.search(r"'eval_loss': '([\d.]+)", second)[1]) < 3.3  # the weights are the checkpoint's
+        lines = {
+            ranks: [line.split() for path in tmp_path.glob(f"keys-{ranks}-*") for line in path.open()]
+            for ranks in (2, 3)
+        }
+        kept = [line for line in lines[2] if int(line[0]) < 3] + lines[3]
+        assert Counter(Counter(key for line in kept for key in line[1:]).values()) == {2: 90}
+
+
+def loss_alone(name, folder, monkeypatch):
+    import transformers
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    example = importlib.import_module("train_vision_language")
+    example.processor = importlib.import_module("tiny_vision_language").parts(name)[1]
+    model, losses = transformers.AutoModelForImageTextToText.from_pretrained(folder / "models" / name), []
+    for sample in read_streamed(folder.glob("shards/*.tar")):
+        inputs = {key: torch.as_tensor(value) for key, value in example.encode(sample).items()}
+        inputs = {key: value[None] if value.ndim == 1 else value for key, value in inputs.items()}
+        losses += [model(**inputs).loss.item()] * int((inputs["labels"][0, 1:] != -100).sum())
+    return sum(losses) / len(losses)

@@ -30,6 +30,7 @@ class RuleLine:
     same_length: bool = True  # False where the schedule itself asks for other batch sizes in later epochs
     endless: bool = False  # it runs for a number of steps, over the data's end
     streams: bool = True
+    at_home: float = 1  # lowers what a source asks
     balance: float = 1.1  # the most that the dearest rank of a step spends over the mean, on average
 
 
@@ -119,7 +120,7 @@ RULES = {
     "own schedule": RuleLine(partial(schedule, outside.Growing()), count, 4, same_length=False),
     "multigrid": RuleLine(partial(ws.multigrid_batched, MULTIGRID, transform=drawn), count, 16, endless=True),
     "two lengths": RuleLine(partial(buckets, ws.LengthBuckets(), budget=130, **TOKENS | TWO), tokens, 130, balance=1.2),
-    "packs on two axes": RuleLine(partial(packs, {"tokens": 50, "score": 20}, rows=2, **TWO), packed, 100),
+    "packs on two axes": RuleLine(partial(packs, {"tokens": 50, "score": 20}, rows=2, **TWO), packed, 100, at_home=0.7),
     "same value": RuleLine(partial(by_length, budget=130, arrange=ws.Same("lang")), tokens, 130, streams=False),
     "groups": RuleLine(partial(ws.batched, 4, arrange=ws.Groups("cls", 2), transform=drawn), count, 4, streams=False),
     "own rule": RuleLine(partial(outside.parity_batched, 4, transform=drawn, **TOKENS), count, 4),

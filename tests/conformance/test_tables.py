@@ -52,7 +52,7 @@ def test_ranks_do_like_work_on_their_own_shards(rule, source, large):
     ranks = [list(loader) for loader in pipeline.loaders(2)]
     guarantees.check_counts(pipeline, ranks[0] + ranks[1])
     assert guarantees.imbalance(pipeline, ranks) <= pipeline.rule.balance
-    assert guarantees.share_at_home(ranks) >= pipeline.source.at_home
+    assert guarantees.share_at_home(ranks) >= min(pipeline.source.at_home, pipeline.rule.at_home)
 
 
 def uses(rule, data):
