@@ -60,15 +60,18 @@ def compare(name, files, side, target, folder, ending="jpg", planned_target=None
         wds.WebDataset(urls, shardshuffle=False).decode("pil").compose(theirs),
         wds.WebDataset(urls, shardshuffle=False).decode().compose(stage),
         inputs.our_samples(urls).compose(wds.decode(), stage),
+        ws.IndexedShards(urls).decode("pil").compose(stage),
         ws.IndexedShards(urls).decode().compose(stage),
     ]
     last = partial(floor, files) if ending == "jpg" else partial(without_extra, pipelines[-1])
-    base, stock, streamed, planned, other = race(*(partial(drain, p) for p in pipelines), last, rounds=ROUNDS)
+    base, stock, streamed, with_pil, planned, other = race(*(partial(drain, p) for p in pipelines), last, rounds=ROUNDS)
     aside = "the floor is" if ending == "jpg" else "without the images extra,"
     note = f"baseline {base / len(files) * 1000:.2f} ms a picture; {aside} {base / other:.1f}x"
     show(f"{name}: on wds.WebDataset", base / stock, least=target, note=note)
     show(f"{name}: on tar_samples", base / streamed, least=target)
     show(f"{name}: on IndexedShards", base / planned, least=planned_target or target)
+    if ending == "jpg":
+        show(f'{name}: the same with .decode("pil"), over without', planned / with_pil, least=0.8)
     show_psnr(name, beside_baseline(files, stage))
     return stock / planned
 

@@ -1,4 +1,4 @@
-"""What the first release could do, in today's time over that release's (CPU time)."""
+"""What the last release could do, in today's time over that release's (CPU time)."""
 
 import itertools
 import shutil

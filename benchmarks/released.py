@@ -1,4 +1,4 @@
-"""Runs a job on today's code and on the first release, in turns, each in a process of its own.
+"""Runs a job on today's code and on an earlier commit, in turns, each in a process of its own.
 
 A job is given the arguments, does its setting up, and returns the function to time. It travels by value, with
 the globals that it uses, so it may use any name that both versions have.
@@ -6,7 +6,8 @@ the globals that it uses, so it may use any name that both versions have.
     def reading(urls):
         return lambda: drain(ws.IndexedShards(urls))
 
-    now, before = race_released(reading, urls)
+    with both_versions() as race:
+        now, before = race(reading, urls)
 """
 
 import contextlib
@@ -24,24 +25,24 @@ from pathlib import Path
 
 import cloudpickle
 
-COMMIT = "e36439a"
+RELEASED = "bfdb197"
 ROOT = Path(__file__).resolve().parent.parent
 
 
 @functools.cache
-def _unpacked():
+def _unpacked(commit):
     folder = tempfile.TemporaryDirectory()
-    archive = subprocess.run(["git", "archive", COMMIT, "wds_stages"], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", commit, "wds_stages"], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        raise RuntimeError(f"this benchmark needs a git clone that holds commit {COMMIT}: {archive.stderr.decode()}")
+        raise RuntimeError(f"this benchmark needs a git clone that holds commit {commit}: {archive.stderr.decode()}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
         tar.extractall(folder.name, filter="data")
     return folder
 
 
-def released_path():
+def released_path(commit=RELEASED):
     """A folder that holds the released package. `python -m` imports that one when it is run there."""
-    return Path(_unpacked().name)
+    return Path(_unpacked(commit).name)
 
 
 class _Side:
@@ -65,12 +66,12 @@ class _Side:
 
 
 @contextlib.contextmanager
-def both_versions():
+def both_versions(commit=RELEASED):
     """Gives `race(job, *arguments, rounds=5, clock="cpu")`, for several races at the cost of one start."""
     with tempfile.TemporaryDirectory() as caches, contextlib.ExitStack() as stack:
         sides = [
             stack.enter_context(contextlib.closing(_Side(folder, f"{caches}/{number}")))
-            for number, folder in enumerate((ROOT, released_path()))
+            for number, folder in enumerate((ROOT, released_path(commit)))
         ]
         yield functools.partial(_race, sides)
 

@@ -9,7 +9,7 @@ import numpy as np
 import wds_stages as ws
 
 from . import inputs
-from .measure import drain, show
+from .measure import drain, race, show
 from .regressions import own_copy
 from .released import both_versions
 
@@ -21,21 +21,31 @@ def shards(data, folder):
     return inputs.write(folder, ({"npy": rng.integers(50_000, size=int(n), dtype=np.int32)} for n in lengths), 2000)
 
 
-def epoch(urls, planned, packed):
-    """Each round opens the shards afresh, so that loading the indexes and planning are counted."""
+def dataset(urls, planned, packed, decoded=False):
     if packed:
         stage = ws.pack_batched(CAPACITY, rows=ROWS, collate=ws.pack_collate("npy"))
     else:
         stage = ws.bucket_batched(ws.LengthBuckets(), budget=CAPACITY * ROWS, collate=ws.dict_collate_and_pad("npy"))
-    return lambda: drain((ws.IndexedShards(urls) if planned else inputs.our_samples(urls)).compose(stage))
+    source = ws.IndexedShards(urls) if planned else inputs.our_samples(urls)
+    return (source.decode() if decoded else source).compose(stage)
+
+
+def epoch(*arguments, **options):
+    """Each round opens the shards afresh, so that loading the indexes and planning are counted."""
+    return lambda: drain(dataset(*arguments, **options))
 
 
 def run(data, scratch):
     urls = shards(data, scratch / "tokens")
     copy, count = own_copy(urls), len(inputs.table(data, "text_dolly"))
-    with both_versions() as race:
+    for packed in (False, True):
+        plain, decoded = race(epoch(urls, True, packed), epoch(urls, True, packed, decoded=True))
+        show(
+            f"planned, {'packed' if packed else 'padded'}: rate with .decode() over without", plain / decoded, least=0.8
+        )
+    with both_versions("e36439a") as versus:
         for planned, least in ((True, 7), (False, 2.5)):
             for packed in (False, True):
-                now, before = race(epoch, urls, planned, packed, released_arguments=(copy, planned, False), rounds=3)
+                now, before = versus(epoch, urls, planned, packed, released_arguments=(copy, planned, False), rounds=3)
                 name = f"{'planned' if planned else 'streamed'}, {'packed' if packed else 'padded'}"
                 show(name, before / now, ".1f", least=least, note=f"{count / now:,.0f} samples a second")

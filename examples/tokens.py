@@ -16,6 +16,6 @@ with wds.ShardWriter("shards/tokens-%06d.tar", maxcount=5000, verbose=0) as writ
 stage = ws.bucket_batched(
     ws.LengthBuckets(pad_multiple=8), budget=4096, collate=ws.dict_collate_and_pad("tokens", pad_multiple=8)
 )
-batches = list(ws.WebLoader(ws.IndexedShards("shards/tokens-*.tar").decode().rename(tokens="npy").compose(stage)))
+batches = list(ws.WebLoader(ws.IndexedShards("shards/tokens-*.tar").rename(tokens="npy").compose(stage)))
 padding = 1 - sum(batch["tokens_mask"].sum() for batch in batches) / sum(batch["tokens"].numel() for batch in batches)
 print(f"{len(batches)} batches, the first of shape {tuple(batches[0]['tokens'].shape)}; {padding:.1%} padding")

@@ -53,6 +53,11 @@ def contest(title, module, names, *arguments):
         show(f"{title}: our rate over {name}", medians[name]["wall"] / ours["wall"], least=1, note=note)
 
 
+def prepare_for_energon(folder):
+    prepare = [PYTHON.with_name("energon"), "prepare", folder, "--non-interactive", "--split-ratio=1,0,0"]
+    subprocess.run([*prepare, "--sample-type=CrudeWebdataset", "--num-workers=2"], check=True, capture_output=True)
+
+
 def photos(data, scratch):
     names = ["ours_planned", "ours_streamed", "webdataset_by_hand", "energon", "spdl", "dali", "floor"]
     for title, files, side in (
@@ -63,8 +68,7 @@ def photos(data, scratch):
             folder := scratch / str(side), ({"jpg": data, "txt": "a"} for data in files), len(files) // 8
         )
         ws.IndexedShards(urls).compose(ws.bucket_batched(inputs.buckets_of(side), batch_size=8)).sizes()
-        prepare = [PYTHON.with_name("energon"), "prepare", folder, "--non-interactive", "--split-ratio=1,0,0"]
-        subprocess.run([*prepare, "--sample-type=CrudeWebdataset", "--num-workers=2"], check=True, capture_output=True)
+        prepare_for_energon(folder)
         contest(title, "images", names, folder, side)
 
 
@@ -83,9 +87,9 @@ def tokens(data, scratch):
     spent = answer(PYTHON, "tokens", data, scratch / "tokens")
     for ours, theirs, target in (
         ("padded", "Hugging Face datasets, padded", 1.3),
-        ("packed", "Hugging Face datasets, padded", 1.3),
+        ("packed", "Hugging Face datasets, padded", 2.5),
         ("padded", "LitData, padded", 0.7),
-        ("packed", "LitData, in blocks", 0.7),
+        ("packed, once open and planned", "LitData, in blocks", 0.7),
     ):
         note = f"CPU ms an epoch: {1000 * spent[ours]:.0f} and {1000 * spent[theirs]:.0f}"
         show(f"tokens, {ours}: our rate over {theirs}", spent[theirs] / spent[ours], least=target, note=note)

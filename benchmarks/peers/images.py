@@ -18,7 +18,7 @@ WORKERS, BATCH = 2, 8
 
 
 def urls_in(folder):
-    return sorted(map(str, Path(folder).glob("*.tar")))
+    return folder if isinstance(folder, list) else sorted(map(str, Path(folder).glob("*.tar")))
 
 
 def shapes_of(side):

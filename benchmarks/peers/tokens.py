@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .. import inputs
 from ..measure import drain, race
-from ..tokens import CAPACITY, ROWS, epoch, shards
+from ..tokens import CAPACITY, ROWS, dataset, epoch, shards
 
 
 def padded(rows):
@@ -63,6 +63,7 @@ def main(data, folder):
     jobs = {
         "padded": [epoch(urls, planned=True, packed=False)],
         "packed": [epoch(urls, planned=True, packed=True)],
+        "packed, once open and planned": [partial(drain, dataset(urls, planned=True, packed=True))],
         "Hugging Face datasets, padded": [
             partial(hugging_face, f"{folder}/arrow", batch_size, form) for form in ("numpy", "arrow")
         ],

@@ -2,12 +2,14 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from tests.helpers import encode, npy, smooth, tar_bytes
+from tests.helpers import encode, npy, read_streamed, smooth, tar_bytes
+from tests.media.encoders import voice, with_libsndfile
 
 SIDES = [(24, 32), (32, 24), (24, 24), (12, 16), (48, 64), (48, 48)]
 LATENTS = [(2, 4, 6), (2, 6, 4), (2, 5, 5)]
@@ -42,6 +44,17 @@ class Data:
     b: list
     rows: list
     others: list
+
+    @cached_property
+    def recordings(self):
+        """The shards of `a`, with two seconds of sound in each sample."""
+        (folder := self.folder / "recordings").mkdir()
+        sound = with_libsndfile(voice(2, 1000), 1000, "WAV")
+        for url in self.a:
+            samples = [sample | {"wav": sound} for sample in read_streamed([url])]
+            members = [(f"{s['__key__']}.{name}", s[name]) for s in samples for name in s if name[:2] != "__"]
+            (folder / Path(url).name).write_bytes(tar_bytes(members))
+        return sorted(map(str, folder.iterdir()))
 
 
 def write_data(folder, count, shards, broken_every=0):

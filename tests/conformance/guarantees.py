@@ -41,7 +41,7 @@ class Pipeline:
 
     def asked(self):
         """By key: how often the source asks for the sample, and the uses that the rule makes of it each time."""
-        rows = (row for row in self.data.rows if self.source.asked(row) and row.key not in self.lost)
+        rows = (row for row in self.source.rows(self.data) if self.source.asked(row) and row.key not in self.lost)
         return {row.key: (self.source.asked(row), self.rule.uses(row)) for row in rows}
 
 

@@ -45,6 +45,7 @@ class SourceLine:
     asked: Callable = lambda row: row.part == "a"
     phased: bool = False  # its first epoch is a phase of its own
     at_home: float = 0.8  # the least share of its samples that a rank reads from its own half of the shards
+    rows: Callable = lambda data: data.rows
 
 
 def drawn(sample, shape, rng):
@@ -192,6 +193,17 @@ def by_language(data, **options):
     return ws.mix(in_blocks(data).group_by("lang"), repeats={"x": 2}, **options)
 
 
+def segment_rows(data):
+    """A recording has up to two segments, by its score."""
+    own = [row for row in data.rows if row.part == "a"]
+    return [row._replace(key=f"{row.key}_{n:04d}") for row in own for n in range((row.score + 2) // 5)]
+
+
+def segmented(data, **options):
+    rows = [{"key": row.key[:-5], "start": int(row.key[-1]), "duration": 0.5} for row in segment_rows(data)]
+    return ws.IndexedShards(data.recordings, **options).segments(pyarrow.Table.from_pylist(rows))
+
+
 SOURCES = {
     "plain": SourceLine(plain),
     "mix": SourceLine(mixed, lambda row: 1.5 if row.part == "b" else 0.5 * good(row), at_home=0.7),
@@ -205,6 +217,7 @@ SOURCES = {
     "manifest in blocks, by SQL": SourceLine(by_manifest, good, at_home=0.6),
     "joined and split": SourceLine(joined_and_split, in_split),
     "joined with shards, in blocks": SourceLine(joined_with_shards, good, at_home=0.6),
+    "segments": SourceLine(segmented, rows=segment_rows),
     "computed": SourceLine(computed, good),
     "groups in blocks": SourceLine(by_language, lambda row: (row.part == "a") * (1 + (row.lang == "x")), at_home=0.6),
 }

@@ -16,7 +16,7 @@ from ..media.paths import json_value
 from ..plans.population import BLOCK_SIZE, Population
 from ..plans.position import Outset
 from ..sizing.measure import Measure
-from .columns import Column
+from .columns import KEYS, Column
 from .tar.reader import Reader
 from .tar.shard_list import ShardList
 from .values import ListValues, Problems, Values
@@ -204,6 +204,11 @@ class Source(ABC):
         """Plain values that settle what `complete` adds to a sample, whichever samples there are."""
         return []
 
+    def split_keys(self, cut: Cut) -> Values:
+        """For every row of the block, the key that `split` goes by. A segment has its recording's."""
+        keys: Values = self.columns(cut, [KEYS])[0]
+        return keys
+
     def splits(self, seed: int) -> int:
         """How many times it has been split with this seed."""
         return 0
@@ -291,6 +296,9 @@ class Wrapper(Source):
 
     def added_key(self) -> Any:
         return self.inner.added_key()
+
+    def split_keys(self, cut: Cut) -> Values:
+        return self.inner.split_keys(cut)
 
     def splits(self, seed: int) -> int:
         return self.inner.splits(seed)

@@ -65,10 +65,12 @@ class Collating:
     def _batch(self, items: Sequence[Item | None], real: Container[int], frame: Frame) -> Any:
         places, marks, rows = _filled(items, real, frame)
         filled: list[Any] = [items[at] for at in places]
-        samples, keys, urls, _, uses, spans = zip(*filled)
+        samples, keys, urls, _, uses, spans, segments = zip(*filled)
         notes = {name: [values[at] for at in places] for name, values in (frame.notes or {}).items()}
         if uses[0].whole is not None:
             notes["__span__"] = [span or Span.of(use.whole) for span, use in zip(spans, uses)]
+        if any(segments):
+            notes["__span__"] = [own or span for own, span in zip(segments, notes.get("__span__", segments))]
         notes.update(__key__=list(keys), __url__=list(urls))
         frame = frame._replace(rows=rows, notes=notes, used=frame.used and [frame.used[at] for at in places])
         batch = self._collated(list(samples), marks, frame)
@@ -76,13 +78,13 @@ class Collating:
             self._check_own(batch, filled, frame)
         return self._labelled(batch, marks, frame)
 
-    def as_stored(self, samples: list[Any], wholes: Sequence[float] | None, frame: Frame) -> Any:
-        """A shortcut for planned samples that no step has touched: their batch, or NO_BATCH if any needs more work.
+    def as_stored(self, stored: list[Any], samples: list[Any], wholes: Sequence[float] | None, frame: Frame) -> Any:
+        """A shortcut for planned samples that no user's code has touched: their batch, or NO_BATCH if any needs more.
 
         `wholes` are their lengths, where the rule cuts. Sizes are checked on the batch, and not sample by sample.
         """
         axis = self.axis
-        if len(samples) != frame.total or not are_flat(samples):
+        if len(samples) != frame.total or not are_flat(samples) or any("__span__" in each for each in stored):
             return NO_BATCH
         if axis and (
             axis.others
@@ -96,7 +98,7 @@ class Collating:
             if max(wholes) > self._cutting.most:
                 return NO_BATCH
             notes["__span__"] = list(map(Span.of, wholes))
-        notes |= {name: list(map(itemgetter(name), samples)) for name in ("__key__", "__url__")}
+        notes |= {name: list(map(itemgetter(name), stored)) for name in ("__key__", "__url__")}
         frame, marks = frame._replace(notes=notes), [True] * frame.total
         try:
             batch = self._collated(samples, marks, frame)

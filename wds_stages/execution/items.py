@@ -22,6 +22,7 @@ class Item(NamedTuple):
     origin: Origin
     use: Use = ONCE
     span: Span | None = None  # where this use lies in the sample, once it has been cut
+    segment: Span | None = None  # where it lies in its recording, if the sample is a segment
 
     def became(self, sample: Any) -> Item:
         return Item(sample, *self[1:])

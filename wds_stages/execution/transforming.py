@@ -12,7 +12,7 @@ from ..core.errors import NOT_THE_SAMPLE, explain
 from ..core.lengths import lengths_of
 from ..core.nesting import are_flat, check_nesting
 from ..core.seeds import generator
-from ..core.shape import Shape, describe, describe_length
+from ..core.shape import Shape, Span, describe, describe_length
 from ..media.needs import FRAME_COUNT, SPAN_IN_FRAMES, FrameCount, Transform, needs_of, transformed
 from ..rules.rule import Rule
 from ..rules.uses import Origin
@@ -97,8 +97,12 @@ class Transforming:
             for other in self.axis.others if self.axis else ():
                 other.check_stored(item.sample, lengths_of(shape)[str(other.name)], cut=False)
             if cutting and whole is not None:
-                span = cutting.span(whole, item.use.piece or 0, lambda: generator("span", self._seed, *origin))
-                item, sample = item._replace(span=span), self._cutter(item.sample, whole, span, transform)
+                span = self._span(item)
+                segment = item.segment and self._cutter.placed({"__span__": item.segment}, whole, span)
+                item, sample = (
+                    item._replace(span=span, segment=segment),
+                    self._cutter(item.sample, whole, span, transform),
+                )
             else:
                 sample = transform(item.sample)
             check_nesting(sample)
@@ -111,6 +115,17 @@ class Transforming:
         if self.transform:
             self._skips.failures.succeeded()
         return item.became(sample)
+
+    def _span(self, item: Item) -> Span:
+        assert self._cutting is not None and item.use.whole is not None
+        origin = item.use.seed(item.origin)
+        return self._cutting.span(item.use.whole, item.use.piece or 0, lambda: generator("span", self._seed, *origin))
+
+    def seconds_of(self, item: Item) -> Span | None:
+        """The span of its recording that the transform will decode, where that is known in seconds."""
+        if not (self._cutting and isinstance(item.use.whole, float)):
+            return item.segment
+        return self._cutter.placed({"__span__": item.segment}, item.use.whole, self._span(item))
 
     def _transformed(self, shape: Shape, origin: Origin, sample: Any) -> Any:
         if self.transform is None:

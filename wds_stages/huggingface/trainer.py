@@ -174,13 +174,14 @@ class ShardTrainerMixin(Evaluating):
             self.model._is_accelerate_prepared = False
             self.model_wrapped = self.model
 
-    def _load_from_checkpoint(self, checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None) -> None:
         """Trainer cannot load weights into a model that was sharded on loading, and may go on without them."""
         if not getattr(self, "is_distributed_loading_by_transformers", False):
-            super()._load_from_checkpoint(checkpoint, *args, **kwargs)
-        elif Path(self.model.config.name_or_path).resolve() != Path(checkpoint).resolve():
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        elif Path(self.model.config.name_or_path).resolve() != Path(resume_from_checkpoint).resolve():
             raise ValueError(
-                f"a model with a distributed_config cannot be given new weights; to resume, load it from {checkpoint}"
+                "a model with a distributed_config cannot be given new weights; to resume, load it from "
+                f"{resume_from_checkpoint}"
             )
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -15,7 +15,7 @@ from ..media.collate.beside import bare
 from ..media.fields import fields_of, sample_fields
 from ..media.needs import IGNORED, LOSS_MASKS
 from .axis import Axis
-from .fields import Field, Path, arrays_of, cut, length_at, locate, shape_at, stored_mask, value_at
+from .fields import Field, Path, arrays_of, cut, length_at, locate, segment_of, shape_at, stored_mask, value_at
 
 # By transformers' convention these are a sample's pictures and sound, for which its tokens hold placeholders.
 _MEDIA = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw", "input_features", "input_values")
@@ -32,7 +32,7 @@ class Cutter:
     def __call__(self, sample: Any, whole: float, span: Span, transform: Callable[[Any], Any]) -> Any:
         """The span of the sample, transformed. Each call of `transform` must make the same draws."""
         if span.stop - span.start >= whole:
-            return transform(_with_span(sample, span))
+            return transform(sample if segment_of(sample) else _with_span(sample, span))
         made, done = self._made(sample, whole, span, transform)
         taker = "sound" if isinstance(whole, float) else "frames"
         asked = [] if done or (self._axis.decodes and self._axis.decodes.kind == taker) else [()]
@@ -52,6 +52,15 @@ class Cutter:
             )
         return made
 
+    def placed(self, sample: Any, whole: float, span: Span) -> Span:
+        """The span as the transform and the batch get it: for a segment, in seconds of its recording."""
+        if (segment := segment_of(sample)) is None:
+            return span
+        if span.stop - span.start >= whole or not (isinstance(whole, float) or self._axis.frames):
+            return segment
+        each = 1 if isinstance(whole, float) else (segment.stop - segment.start) / whole
+        return Span(segment.start + span.start * each, min(segment.stop, segment.start + span.stop * each))
+
     def check_batch(self, batch: Any, *, seconds: bool) -> None:
         """For a batch with a cut sample, whose collate is the user's and may have made the model's inputs itself."""
         if isinstance(batch, Mapping) and not self._axis.meant:
@@ -66,7 +75,7 @@ class Cutter:
     def _made(self, sample: Any, whole: float, span: Span, transform: Callable[[Any], Any]) -> tuple[Any, set[Path]]:
         """With the paths that were cut, before the transform or, for what it makes, after."""
         sample, before = self._cut(sample, whole, span, set())
-        made, after = self._cut(transform(_with_span(sample, span)), whole, span, before)
+        made, after = self._cut(transform(_with_span(sample, self.placed(sample, whole, span))), whole, span, before)
         return made, before | after
 
     def _cut(self, sample: Any, whole: float, span: Span, done: set[Path]) -> tuple[Any, set[Path]]:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from ..core.shape import Array
+from ..core.errors import ShardError
+from ..core.shape import Array, Span
 from ..media.arrays import as_array, shape_of
 from ..media.arrays.lazy import LazyArray
 from ..media.arrays.rewrite import rewritten
@@ -91,13 +92,27 @@ def arrays_of(sample: Any) -> dict[Path, tuple[int, ...]]:
 
 
 def seconds_of(sample: Any, name: FieldSpec | None = None) -> float | None:
-    """How long its sound or video plays, by the header. None if it has none, or it cannot be read."""
+    """How long its sound or video plays, or its segment of that. None if it has none, or it cannot be read."""
+    seconds, span = whole_seconds(sample, name), segment_of(sample)
+    return span.stop - span.start if span and seconds else seconds
+
+
+def segment_of(sample: Any) -> Span | None:
+    """For a sample that is a segment of its recording."""
+    span = sample.get("__span__") if isinstance(sample, Mapping) else None
+    return span if isinstance(span, Span) and isinstance(span.stop, float) else None
+
+
+def whole_seconds(sample: Any, name: FieldSpec | None = None) -> float | None:
+    """By the header."""
     fields = fields_of(sample)
     names = (
         sample_fields(fields) if name is None else [each for each in [named_field(fields, name)] if each is not None]
     )
     try:
         return seconds_played(fields, names)
+    except ShardError:
+        raise
     except (ValueError, ImportError):
         return None
 

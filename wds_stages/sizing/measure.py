@@ -7,7 +7,7 @@ import functools
 import json
 import math
 import numbers
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -15,16 +15,16 @@ import numpy as np
 
 from ..core.errors import Problem
 from ..core.file_slice import Encoded, FileSlice
-from ..core.shape import Measures, Shape, checked_axes, size_along
+from ..core.shape import Measures, Shape, Span, checked_axes, size_along
 from ..media.arrays.formats import PICKLE_ENDINGS
 from ..media.arrays.kind import arrays_in, by_axes
 from ..media.arrays.lazy import LazyArray
 from ..media.arrays.npy import is_npy, npy_shape
 from ..media.fields import FieldSpec, check_spec, fields_of, find_field, named_field, sample_fields, stands_for
 from ..media.kind import Wanted
-from ..media.kinds import BY_ENDING, KINDS, NAMED, NOT_MEDIA, REVISION, extension, opened, probe
+from ..media.kinds import BY_ENDING, KINDS, NAMED, NOT_MEDIA, REVISION, excerpts, extension, opened, probe
 from ..media.paths import split_path, value_at
-from .fields import Field, length_at
+from .fields import Field, length_at, segment_of
 
 SizeSpec: TypeAlias = FieldSpec | Mapping[str, str] | Callable[[Any], Any] | None
 Unit: TypeAlias = Literal["count", "seconds"]
@@ -214,9 +214,40 @@ class Measure:
     def __call__(self, sample: Any) -> Shape:
         if callable(self.spec):
             size = self._checked(given_size(self.spec(sample), self.measures))
+        elif span := segment_of(sample):
+            if isinstance(size := self.of_spans(sample, [span])[0], Problem):
+                raise size
         else:
-            size = self._checked(self._stored_size(fields_of(sample)))
-            size = size._replace(length=math.ceil(size.length / self.stride)) if self.stride else size
+            size = self._whole(fields_of(sample))
+        return self._in_unit(size)
+
+    def _whole(self, fields: Mapping[Any, Any]) -> Shape:
+        size = self._checked(self._stored_size(fields))
+        return size._replace(length=math.ceil(size.length / self.stride)) if self.stride else size
+
+    def of_spans(self, sample: Any, spans: Sequence[Span]) -> list[Any]:
+        """The size of each of a recording's segments, or a Problem. What its JSON states is of the whole."""
+        fields = fields_of(sample)
+        paths = self._paths(fields) or {}
+        stated = "length" in paths and paths["length"] not in fields and self.unit != "count"
+        if (
+            (paths and not stated)
+            or self.axes
+            or self.longest
+            or (self.empty and named_field(fields, str(self.spec)) is None)
+        ):
+            return [self._whole(fields)] * len(spans)
+        name = self._field(fields, named=not stated)
+        if (
+            (kind := BY_ENDING.get(extension(name))) is None
+            or "seconds" not in kind.units
+            or self.measures not in kind.measures
+        ):
+            return [self._whole(fields)] * len(spans)
+        found = excerpts(name, fields[name], spans, self.wanted)
+        return [each if isinstance(each, Problem) else each[0] for each in found]
+
+    def _in_unit(self, size: Shape) -> Shape:
         if self.unit is None or type(size.length) is (int if self.unit == "count" else float):
             return size
         if self.unit == "count" and size.length % 1:

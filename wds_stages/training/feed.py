@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -18,13 +19,14 @@ import torch
 import webdataset as wds
 from torch.utils.data import DataLoader, default_convert, get_worker_info
 
+from ..core.process import worker_place
 from ..core.run import CURRENT, Counts, Run
 from ..core.seeds import generator
 from ..execution.mailbox import Mailbox
-from ..execution.planned.worker_steps import NOTHING
+from ..execution.planned.worker_steps import NOTHING, nth_step
 from ..execution.ranks import RankSplitter
 from ..execution.stock import Driven, parts_of
-from ..media.collate import SHARED_BYTES
+from ..media.collate.arena import ARENA, SHARED_BYTES, Arena, forget_unused
 from ..plans.course import Stretch
 from ..plans.position import Position
 from ..storage.files import written_whole
@@ -42,11 +44,13 @@ class Parcel(NamedTuple):
     stretch: Stretch | None = None  # where that differs from the worker's parcel before
     ended: bool = False  # it is no turn, but the worker's last word
     stopped: bool = False  # a handler has asked to stop
+    step: int = 0  # of the pass
 
 
 class Feed(Driven):
     def __init__(self, dataset: Any, planned: bool, steps: int | None) -> None:
         self.dataset, self._planned, self._steps = dataset, planned, steps
+        self.rotated = planned and dataset.has_cycles
         self._orders, self._scratch = Mailbox(_ORDER_BYTES, None), Scratch()
         # These count their own passes, which a fresh worker forgets.
         self._counting = [(part, part.epoch) for part in parts_of(dataset) if isinstance(part, _COUNT_EPOCHS)]
@@ -61,6 +65,7 @@ class Feed(Driven):
     def __iter__(self) -> Iterator[Parcel]:
         if get_worker_info() is not None:
             _end_with_parent(os.getpid())
+            ARENA[:] = ARENA or [Arena()]
         place, cut_at = self._orders.read()
         position = Position.parse(place)
         if outset := position.outset:
@@ -71,14 +76,24 @@ class Feed(Driven):
         context.run(CURRENT.set, run)
         if self._planned:
             counts = Counts()  # without those of a second stage
-            turns = self.dataset.iterate(self.dataset.prepare(position, self._steps), self._steps, counts)
+            turns = self.dataset.iterate(
+                self.dataset.prepare(position, self._steps), self._steps, counts, rotated=self.rotated
+            )
         else:
             counts, turns = run.counts, self._streamed(run)
-        began = time.perf_counter()
+        began, steps = (
+            time.perf_counter(),
+            (nth_step(n, *worker_place(), rotated=self.rotated) for n in itertools.count()),
+        )
         while (turn := context.run(next, turns, None)) is not None:
             stretch, batch = turn
             counts.working += time.perf_counter() - began
-            yield Parcel([] if batch is NOTHING else [batch], counts.take(), None if stretch is told else stretch)
+            yield Parcel(
+                [] if batch is NOTHING else [batch],
+                counts.take(),
+                None if stretch is told else stretch,
+                step=next(steps),
+            )
             told, began = stretch, time.perf_counter()
         yield Parcel([], counts.take(), ended=True, stopped=run.stopped)
 
@@ -115,7 +130,26 @@ class FeedLoader(DataLoader[Parcel]):
 
     def __init__(self, feed: Feed, **options: Any) -> None:
         super().__init__(feed, batch_size=None, **options)
+        weakref.finalize(self, forget_unused).atexit = False
         self._own_seeds = self.generator is None
+
+    def parcels(self) -> Iterator[Parcel]:
+        """One pass, in the order of its steps."""
+        try:
+            if not (self.dataset.rotated and self.num_workers > 1):
+                yield from self
+                return
+            early, due = dict[int, Parcel](), 0
+            for parcel in self:
+                if parcel.ended:
+                    yield parcel
+                else:
+                    early[parcel.step] = parcel
+                while due in early:
+                    yield early.pop(due)
+                    due += 1
+        finally:
+            forget_unused()
 
     def start_at(self, position: Position, cut_at: int = 0) -> None:
         self.dataset.start_at(position, cut_at)
@@ -134,7 +168,7 @@ class Packer:
 
     def __call__(self, parcel: Parcel) -> Parcel:
         batches = [self._convert(batch) for batch in parcel.batches]
-        return parcel._replace(batches=batches if get_worker_info() is None else [_inlined(b) for b in batches])
+        return parcel._replace(batches=batches if get_worker_info() is None else [_for_sending(b) for b in batches])
 
 
 def _converted(batch: Any) -> Any:
@@ -149,22 +183,26 @@ def _converted(batch: Any) -> Any:
 
 
 class _Inline:
-    """A small tensor that travels in the pickle. Shared memory would cost a connection and a handle for it."""
+    """A tensor that travels in the pickle. For a small one, that is quicker than shared memory."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._array = tensor.numpy()
+        self._arguments = tensor.reshape(-1).contiguous().view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return torch.as_tensor, (self._array,)
+        return _from_bytes, self._arguments
 
 
-_INLINE_TYPES = (torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64)
+def _from_bytes(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape) if len(data) else torch.empty(shape, dtype=dtype)
 
 
-def _inlined(value: Any) -> Any:
+def _for_sending(value: Any) -> Any:
     if type(value) is dict:
-        return {name: _inlined(inner) for name, inner in value.items()}
-    if type(value) is list and value and type(value[0]) is torch.Tensor:
-        return [_inlined(inner) for inner in value]
-    plain = type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided and not value.requires_grad
-    return _Inline(value) if plain and value.dtype in _INLINE_TYPES and value.nbytes < SHARED_BYTES else value
+        return {name: _for_sending(inner) for name, inner in value.items()}
+    if type(value) is list and value and type(value[0]) in (torch.Tensor, dict, list):
+        return [_for_sending(inner) for inner in value]
+    if not (type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided) or value.requires_grad:
+        return value
+    if value.is_quantized or value.is_nested or value.is_conj() or value.is_neg():
+        return value
+    return (value.nbytes >= SHARED_BYTES and ARENA[0].lent(value)) or _Inline(value)

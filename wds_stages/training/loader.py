@@ -30,7 +30,8 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
 
     Each full pass moves to the next epoch, unless `set_epoch` says otherwise. `steps=N` gives N batches an epoch
     on every rank, and the next epoch goes on where it stopped. A streamed dataset's `with_epoch(n)` stands for n
-    steps a worker. Other keywords go to the DataLoader.
+    steps a worker. Other keywords go to the DataLoader. On planned data, workers prefetch more than its default,
+    and persist if they run no code of yours.
 
         loader = WebLoader(IndexedShards(urls).compose(stage), num_workers=4)
         for epoch in range(loader.epoch, epochs):
@@ -74,6 +75,12 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
     def _data_loader(self) -> FeedLoader:
         feed = Feed(self.source, isinstance(self.source, PlannedDataset), self._told_steps)
         options: dict[str, Any] = self._options | {"collate_fn": Packer(self._options.get("collate_fn"))}
+        if self.num_workers and isinstance(self.source, PlannedDataset):
+            # Batches differ in cost, most of all under a schedule. Workers that are further ahead even that out.
+            options["prefetch_factor"] = options.get("prefetch_factor") or (8 if self.source.has_cycles else 4)
+            # A worker that persists would miss what the program changes in its own steps between epochs.
+            own = self.source.runs_user_code or any(map(self._options.get, ("collate_fn", "worker_init_fn")))
+            options.setdefault("persistent_workers", not own)
         return FeedLoader(feed, num_workers=self.num_workers, **options)
 
     def __copy__(self) -> WebLoader:

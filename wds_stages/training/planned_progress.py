@@ -227,7 +227,7 @@ class PlannedProgress(Progress):
         while True:
             self._served = loop
             loader.start_at(position)
-            for parcel in loader:
+            for parcel in loader.parcels():
                 yield parcel
                 if parcel.stopped:
                     return

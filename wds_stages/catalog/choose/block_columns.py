@@ -62,6 +62,10 @@ class BlockColumns:
             return keys
         return self._urls() if name == "url" else self._size(name)
 
+    def split_keys(self) -> Values:
+        self.source.check([KEYS])
+        return self.source.split_keys(self._cut)
+
     def shapes(self) -> list[Numbers]:
         """Height, width and length, where a sample with no picture is 1 by 1."""
         return [Numbers(self._size("height").numbers), Numbers(self._size("width").numbers), self._size("length")]

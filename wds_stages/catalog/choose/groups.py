@@ -176,6 +176,10 @@ class Group(Wrapper):
         values: Values = self._own(cut, (name, path), partial(self.inner.joined_path, name=name, path=path))
         return values
 
+    def split_keys(self, cut: Cut) -> Values:
+        keys: Values = self._own(cut, ("split", "keys", ""), self.inner.split_keys)
+        return keys
+
     def numbers(self, cut: Cut) -> Array:
         pieces = (self._grouping.piece(inner, self._request, self._value) for inner in self._cuts(cut))
         return np.concatenate([piece.numbers for piece in pieces])

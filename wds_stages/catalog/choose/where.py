@@ -266,7 +266,7 @@ class Split(Test):
         return seed == self.seed
 
     def judge(self, rows: BlockColumns) -> tuple[Array, Mapping[int, str]]:
-        hashes = hash_keys(rows.built_in("key").text(), self.seed)[rows.members]
+        hashes = hash_keys(rows.split_keys().text(), self.seed)[rows.members]
         for _ in range(rows.source.splits(self.seed)):  # each of those left only one span of the hashes
             hashes = mixed(hashes)
         places = (hashes >> np.uint64(11)) / 2**53

@@ -15,6 +15,7 @@ from ...plans.order import ranges
 from ...storage.files import digest
 from ..columns import Column
 from ..tar.indexing import Entry
+from ..tar.reader import OpenShard
 from ..tar.shard_list import ShardList
 
 
@@ -24,6 +25,7 @@ class Chain(ShardList):
     def __init__(self, lists: Sequence[ShardList]) -> None:
         self._lists = lists
         self._distinct = {each: at for at, each in reversed([*enumerate(lists)])}  # with the first place of each
+        self.lanes, self.in_parts = max(each.lanes for each in lists), any(each.in_parts for each in lists)
         self.counts_home = next(filter(None, (each.counts_home for each in lists)), None)
 
     @cached_property
@@ -74,6 +76,14 @@ class Chain(ShardList):
     def entry(self, number: int) -> Entry:
         at = bisect.bisect_right(self._first_shards, number) - 1
         return self._lists[at].entry(number - self._first_shards[at])
+
+    def opened(self, number: int) -> OpenShard:
+        at = bisect.bisect_right(self._first_shards, number) - 1
+        return self._lists[at].opened(number - self._first_shards[at])
+
+    def readable(self, number: int) -> Entry | None:
+        at = bisect.bisect_right(self._first_shards, number) - 1
+        return self._lists[at].readable(number - self._first_shards[at])
 
     def columns(self, numbers: Array, columns: Sequence[Column]) -> list[Any]:
         raise TypeError("a mix's parts each have columns of their own")

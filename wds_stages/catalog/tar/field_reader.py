@@ -23,10 +23,10 @@ from ...core.file_slice import read_at
 from ...core.shape import Array
 from ...storage.files import locked, written_whole
 from ...storage.parallel import Background
-from ...storage.remote import CONNECTIONS, RemoteFile
+from ...storage.remote import CONNECTIONS
 from ...storage.scratch import Scratch
 from ...storage.tar import BLOCK
-from .reader import OpenShard, Reader, SideReader
+from .reader import OpenShard, Reader, SideReader, fetch_range
 from .shard_list import ShardList
 
 # A longer run would save requests, but waste more where a filter leaves few of its samples.
@@ -125,11 +125,10 @@ class FieldReader:
 
     def _fetched(self, part: _Range, stack: contextlib.ExitStack) -> Callable[[int, int], bytes]:
         entry = self._shards.entry(part.shard)
-        remote = RemoteFile(entry.url, entry.options, entry.stamp["version"])
         with locked(path := Path(self._path(part))) if part.shared else contextlib.nullcontext():
             if read := self._opened(part, stack):
                 return read
-            data = remote.read(part.start, part.stop)
+            data = fetch_range(entry, part.start, part.stop)
             if part.shared:
                 with written_whole(path) as file:
                     file.write(data)

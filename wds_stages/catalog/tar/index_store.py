@@ -37,11 +37,14 @@ _SLOWEST_UPLOAD = 1 << 20  # bytes a second
 class IndexStore:
     index_dir: Path | None
     options: Mapping[str, Any]
+    cache: bool = False
 
     @classmethod
-    def at(cls, index_dir: str | os.PathLike[str] | None, options: Mapping[str, Any] | None = None) -> IndexStore:
-        """From a user's `index_dir` and `storage_options`."""
-        return cls(None if index_dir is None else Path(index_dir).expanduser().absolute(), dict(options or {}))
+    def at(
+        cls, index_dir: str | os.PathLike[str] | None, options: Mapping[str, Any] | None = None, cache: bool = False
+    ) -> IndexStore:
+        """From a user's `index_dir`, `storage_options` and `cache`."""
+        return cls(None if index_dir is None else Path(index_dir).expanduser().absolute(), dict(options or {}), cache)
 
     def find(self, shard: Shard, stamp: Any, columns: Sequence[Column]) -> Found | None:
         """An index of this shard as it is now, that has these columns."""

@@ -51,6 +51,7 @@ class Entry(NamedTuple):
     options: Mapping[str, Any] = {}  # for fsspec
     doubted: str | None = None  # the shard's version, if the index was made for another and columns need a check
     records: Mapping[str, list[str]] = {}  # the names in each computed column that the index keeps, by its id
+    cache: bool = False  # what is fetched of it is kept on the local disk
 
     @property
     def version(self) -> str:
@@ -205,6 +206,7 @@ def _visit(
         fingerprint=index.fingerprint,
         fields=tuple(index.meta["fields"]),
         options=store.options,
+        cache=store.cache,
         doubted=None if index.vouches_for(None, version) else version,
         records={id: kept["names"] for id, kept in index.meta["columns"].items() if "names" in kept},
     )

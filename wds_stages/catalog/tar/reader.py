@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import resource
 import threading
@@ -17,18 +18,21 @@ from ...core.errors import OutageError, ShardError
 from ...core.file_slice import read_at
 from ...core.naming import sample_name
 from ...core.shape import Array
+from ...media.kinds import BY_ENDING, extension
 from ...storage import arrayfile
 from ...storage.local import alike, file_version, renewing, stamp_of
 from ...storage.shard import Shard
-from ...storage.shard_cache import discard_copy, open_copy
+from ...storage.shard_cache import copy_through_cache, discard_copy, open_copy
 from ...storage.tar import BLOCK, header_sum
 from ..columns import Column, has_column
 from .index import ShardIndex, member_sum
 from .index_store import IndexStore
 from .indexing import Entry
+from .member import Member
 from .shard_list import ShardList
 
 _LEAST_OPEN = 4
+_HEAD, _KEPT_IN_PARTS = 16 << 10, 16  # the bytes that are first read of a recording, and the recordings of a shard
 _ONE_READ = 1 << 30  # os.pread stops at 2 GiB
 
 
@@ -46,6 +50,29 @@ def load_index(entry: Entry) -> ShardIndex:
     if index.meta["stamp"] != entry.stamp and not (again and alike(index.meta["stamp"], entry.stamp)):
         raise shard.changed()
     return index
+
+
+def copy_range(entry: Entry, start: int, stop: int, write: Callable[[bytes], object]) -> None:
+    """Passes on some bytes of a plain shard, which no check has yet seen. Several threads may do so at once."""
+    shard = Shard(entry.url, entry.options, entry.stamp["version"])
+    if shard.remote is not None:
+        return (
+            copy_through_cache(shard, entry.stamp, start, stop, write)
+            if entry.cache
+            else shard.remote.copy(start, stop, write)
+        )
+
+    def attempt() -> bytes:
+        with shard.open_file(1) as file:
+            return read_at(file.fileno(), stop - start, start)
+
+    write(renewing(shard.name, attempt))
+
+
+def fetch_range(entry: Entry, start: int, stop: int) -> bytes:
+    pieces: list[bytes] = []
+    copy_range(entry, start, stop, pieces.append)
+    return b"".join(pieces)
 
 
 def unchecked(entry: Entry, columns: Sequence[Column]) -> tuple[int, ...]:
@@ -68,6 +95,7 @@ class OpenShard:
         self.entry, self.shard = entry, Shard(entry.url, entry.options, entry.stamp["version"])
         self.index = index = load_index(entry)
         self._file: BinaryIO | None = None
+        self._in_parts: dict[int, dict[str, Any]] = {}
         self._in_place = entry.plain and self.shard.path is not None
         self._version, self._trusted, self._refuted = entry.stamp["version"], self._in_place, False
         # Indexing a memoryview is several times quicker than indexing an array.
@@ -83,7 +111,7 @@ class OpenShard:
 
         def attempt() -> list[dict[str, Any] | ShardError]:
             read = read_at if self.index.meta["tar_bytes"] > _ONE_READ else os.pread
-            return self.samples(positions, partial(read, self._handle()), 0, only)
+            return self.samples(positions, partial(read, self._handle()), 0, only, trusted=self._trusted)
 
         return renewing(self.shard.name, attempt, self.close)
 
@@ -91,16 +119,15 @@ class OpenShard:
         """Up to so many samples from its start, and at least one. On a server they take one request."""
         starts, stops = self.index.extents(np.arange(min(count, len(self.index))))
         positions = range(max(1, int(np.cumsum(stops - starts).searchsorted(most_bytes))))
-        if not (self.entry.by_ranges and self.shard.remote):
+        if not self.entry.by_ranges:
             return self.read(positions)
-        data = self.shard.remote.read(start := int(starts[: len(positions)].min()), int(stops[: len(positions)].max()))
+        data = fetch_range(self.entry, start := int(starts[: len(positions)].min()), int(stops[: len(positions)].max()))
         return self.samples(positions, lambda size, offset: data[offset : offset + size], start)
 
     def _fetch(self, position: int) -> dict[str, Any] | ShardError:
         """One sample, straight from the server."""
-        assert self.shard.remote is not None
         start, stop = (int(side[0]) for side in self.index.extents(np.array([position])))
-        data = self.shard.remote.read(start, stop)
+        data = fetch_range(self.entry, start, stop)
         return self.samples([position], lambda size, offset: data[offset : offset + size], start)[0]
 
     def samples(
@@ -109,10 +136,12 @@ class OpenShard:
         read: Callable[[int, int], bytes],
         shift: int = 0,
         only: Collection[str] | None = None,
+        *,
+        trusted: bool = False,
     ) -> list[dict[str, Any] | ShardError]:
         """`read` takes a size and an offset, at which 0 is the tar's byte `shift`."""
         keys, key_bounds, bounds, fields, offsets, sizes = self._views
-        names, url, trusted = self.index.meta["fields"], self.shard.name, self._trusted
+        names, url = self.index.meta["fields"], self.shard.name
         samples: list[dict[str, Any] | ShardError] = []
         for position in positions:
             key = str(keys[key_bounds[position] : key_bounds[position + 1]], "utf-8", "surrogateescape")
@@ -128,6 +157,33 @@ class OpenShard:
             else:
                 samples.append(sample)
         return samples
+
+    def key(self, position: int) -> str:
+        return self.index.key(position)
+
+    def in_parts(self, position: int) -> dict[str, Any] | ShardError:
+        """A sample whose sound and video are not read until a span of them is decoded. The last few are kept."""
+        if (sample := self._in_parts.pop(position, None)) is None:
+            sample = {"__key__": self.key(position), "__url__": self.shard.name}
+            first = int(self._views[2][position])
+            for member, (name, offset, size, mark) in enumerate(self.index.members(position), first):
+                plays = (kind := BY_ENDING.get(extension(name))) is not None and "seconds" in kind.units
+                data = self.bytes_at(offset - BLOCK, offset + min(size, _HEAD if plays else size))
+                # Only a whole member has a checksum.
+                whole, header, data = len(data) == BLOCK + size, data[:BLOCK], data[BLOCK:]
+                if not (self._matches(member, header, data) if whole else plays and header_sum(header) == mark):
+                    return self._disowned()
+                sample[name] = data if whole else Member(self, offset, size, data)
+        self._in_parts = dict([*self._in_parts.items(), (position, sample)][-_KEPT_IN_PARTS:])
+        return dict(sample)
+
+    def bytes_at(self, start: int, stop: int) -> bytes:
+        if self.entry.by_ranges:
+            return fetch_range(self.entry, start, stop)
+        return renewing(self.shard.name, lambda: read_at(self._handle(), stop - start, start), self.close)
+
+    def __reduce__(self) -> Any:
+        return OpenShard, (self.entry,)
 
     def close(self) -> None:
         if self._file is not None:
@@ -180,6 +236,8 @@ class Reader:
         self.most_open = _most_open()
         self.remote = False  # whether any shard met so far is read by ranges
         self._local: set[int] = set()
+        self.parts_above = math.inf  # a sample that is cut from a greater length is read in parts
+        self.slow_reads = 0  # in a row, from local shards
 
     def locate(self, samples: Array) -> tuple[Array, Array]:
         """The shard of each sample, and its position there."""
@@ -197,13 +255,13 @@ class Reader:
         if number not in self._open and (number := self.shards.first_listing(number)) not in self._open:
             while len(self._open) >= self.most_open:
                 self._open.popitem(last=False)[1].close()
-            self._open[number] = OpenShard(self.shards.entry(number))
+            self._open[number] = self.shards.opened(number)
         self._open.move_to_end(number)
         return self._open[number]
 
     def key_and_url(self, sample: int) -> tuple[str, str]:
         shard, position = map(int, self.locate(np.array(sample)))
-        return self.shard(shard).index.key(position), self.shard(shard).shard.name
+        return self.shard(shard).key(position), self.shard(shard).shard.name
 
     def name(self, sample: int) -> str:
         return sample_name(*self.key_and_url(sample))
@@ -227,6 +285,14 @@ class Reader:
             for at, sample in zip(own, samples):
                 result[at] = sample
         return result
+
+    def read_in_parts(self, shard: int, position: int) -> dict[str, Any] | ShardError:
+        try:
+            return self.shard(shard).in_parts(position)
+        except OutageError:
+            raise
+        except ShardError as error:
+            return error
 
     def read_one(self, shard: int, position: int) -> dict[str, Any] | ShardError:
         return self.read([shard], [position])[0]

@@ -6,17 +6,21 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...core.errors import OutageError, ShardError
 from ...core.shape import Array
+from ...plans.population import LANES
 from ...sizing.measure import Measure
 from ...storage.files import digest
 from ..columns import Column, Computed
 from ..counts import CountsHome
 from .indexing import Entry
+
+if TYPE_CHECKING:
+    from .reader import OpenShard
 
 
 class ShardList(ABC):
@@ -24,6 +28,8 @@ class ShardList(ABC):
 
     options: Mapping[str, Any] = {}  # the user's `storage_options`
     counts_home: CountsHome | None = None  # besides the user's cache
+    in_parts = False  # some of its samples are segments, of which only parts are read
+    lanes = LANES  # the places in which a rank reads at once
 
     def load(self, columns: Sequence[Column]) -> None:  # noqa: B027
         """Is told first which columns will be wanted, so that one pass over the shards can make them all."""
@@ -67,8 +73,13 @@ class ShardList(ABC):
         Several threads may ask at once.
         """
 
+    def opened(self, number: int) -> OpenShard:
+        from .reader import OpenShard
+
+        return OpenShard(self.entry(number))
+
     def readable(self, number: int) -> Entry | None:
-        """The same, or None for a shard whose fault is left for its reader to report, sample by sample."""
+        """For reading ahead: the same, or None for a shard that is left to its reader, as is one with a fault."""
         try:
             return self.entry(number)
         except OutageError:

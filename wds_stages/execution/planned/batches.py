@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
@@ -11,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from ...catalog.source import Pipe, Source
+from ...catalog.tar.member import fetch_ahead
 from ...core.errors import NOT_THE_SAMPLE, Problem, ShardError, explain
 from ...core.lengths import NamedShape, lengths_of
+from ...core.nesting import are_flat
 from ...core.seeds import generator
 from ...core.shape import Array, Shape
+from ...media.needs import needs_of
 from ...plans.order import ranges
 from ...rules.grouping import StreamPlace
 from ...rules.uses import ONCE, Origin, Use
@@ -22,8 +26,10 @@ from ...sizing.axis import Axis
 from ..collating import NO_BATCH
 from ..items import Frame, Item, Skips
 from ..stages import Stage
+from .pipes import is_decode, maps_values
 from .samples import piped
 from .share_reader import ShareReader
+from .stock_steps import StockSteps
 
 _STAND_INS = 256
 
@@ -32,12 +38,19 @@ class PlannedBatches:
     """Reads, runs the steps before the stage, and finishes each batch. A batch is never left out."""
 
     def __init__(self, source: Source, before: Sequence[Pipe], stage: Stage, axis: Axis | None, skips: Skips) -> None:
+        self._stock = functools.cache(lambda *steps: StockSteps.of(steps, stage, skips.failures.handler))
         self._source, self._before, self._rule, self._axis, self._skips = source, before, stage.rule, axis, skips
         self._transforming, self._collating = stage.finishing(axis, skips)
         self._contents, self._twins = source.shards.contents, source.shards.twins
         self._own_pipes = any(leaf.pipes for leaf in source.leaves())
+        self._all_at_once = not (self._own_pipes or self._transforming.transform)
+        needs, steps = needs_of(stage.transform), [*before, *(pipe for leaf in source.leaves() for pipe in leaf.pipes)]
+        self._played = [each for each in needs.decodes if each.kind != "image"]
+        # The user's own code must get bytes. And a recording of one or two pieces is quicker to read whole.
+        ours = self._played and not needs.opaque and not any(map(maps_values, steps)) and not any(map(is_decode, steps))
+        self.parts_above = 2 * stage.rule.cutting.most if ours and stage.rule.cutting else math.inf
 
-    def __call__(self, reader: ShareReader, rows: range, first_step: int) -> Iterator[Any]:
+    def __call__(self, reader: ShareReader, rows: Sequence[int], first_step: int) -> Iterator[Any]:
         return (self._batch(reader, row, first_step + row) for row in rows)
 
     def _batch(self, reader: ShareReader, row: int, step: int) -> Any:
@@ -56,10 +69,12 @@ class PlannedBatches:
         frame = Frame(shape, len(real), labels, rows, notes=self._source.notes(numbers))
         if "used" in share.marks:
             frame = frame._replace(used=share.marks["used"][front].tolist())
-        if count == len(real) and not (self._own_pipes or self._before or self._transforming.transform):
+        if count == len(real) and self._all_at_once:
+            given = (stock := self._stock(*self._before)) and stock(samples) if self._before else samples
             wholes = share.marks["whole"][front].tolist() if "whole" in share.marks else None
-            if (batch := self._collating.as_stored(samples, wholes, frame)) is not NO_BATCH:
+            if given and (batch := self._collating.as_stored(samples, given, wholes, frame)) is not NO_BATCH:
                 return batch
+            self._all_at_once = not (given and self._before) or are_flat(given)  # or they would be decoded twice
         marks = {name: values[front].tolist() for name, values in share.marks.items()}
         origins = self._origins(share.shuffles[front].tolist(), shards, positions)
         if axes := self._rule.axes:
@@ -133,9 +148,14 @@ class PlannedBatches:
         items = [
             self._lost(sample, at in report)
             if isinstance(sample, Exception)
-            else Item(sample, sample["__key__"], sample["__url__"], origin, use)
+            else Item(sample, sample["__key__"], sample["__url__"], origin, use, None, sample.get("__span__"))
             for at, (sample, origin, use) in enumerate(zip(samples, origins, uses))
         ]
+        for decodes in self._played if self._source.shards.in_parts or self.parts_above < math.inf else ():
+            fetch_ahead(
+                ((item.sample, span) for item in items if item and (span := self._transforming.seconds_of(item))),
+                decodes,
+            )
         if self._own_pipes or self._before:
             numbered = enumerate(zip(numbers.tolist(), items))
             items = [item and self._piped(number, item, at in report) for at, (number, item) in numbered]
@@ -147,8 +167,9 @@ class PlannedBatches:
         return None
 
     def _piped(self, number: int, item: Item, report: bool) -> Item | None:
+        steps = [*self._source.pipes(number), *self._before] if self._own_pipes else self._before
         try:
-            kept = piped(item.sample, [*self._source.pipes(number), *self._before] if self._own_pipes else self._before)
+            kept = ((stock := self._stock(*steps)) and stock([item.sample])) or piped(item.sample, steps)
         except NOT_THE_SAMPLE:
             raise
         except Exception as error:

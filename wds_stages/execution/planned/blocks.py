@@ -20,7 +20,7 @@ from ...core.errors import Handler, sample_error
 from ...core.seeds import generator
 from ...core.shape import Array
 from ...plans.course import Refuse, Tally
-from ...plans.population import BLOCK_SIZE, LANES, Population, Recipe, Shuffle, summed
+from ...plans.population import BLOCK_SIZE, Population, Recipe, Shuffle, summed
 from ...plans.position import Outset
 from ...rules.arrange import PART
 from ...rules.rule import Rule
@@ -88,7 +88,9 @@ class Settings:
     def recipe(self, epoch: int = 0) -> Recipe:
         """For an epoch that has not begun."""
         blocks = -(-self.source.extent(self.request(epoch)) // self.block_size)
-        return Recipe(blocks=blocks, lanes=_LANES_OF_COPIES if self.source.shards.copied_whole else LANES)
+        return Recipe(
+            blocks=blocks, lanes=_LANES_OF_COPIES if self.source.shards.copied_whole else self.source.shards.lanes
+        )
 
 
 class SourceBlocks:

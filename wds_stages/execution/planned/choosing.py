@@ -12,6 +12,8 @@ from ...catalog.choose.compute import computed
 from ...catalog.choose.finder import Finder
 from ...catalog.choose.groups import groups
 from ...catalog.choose.join import joined
+from ...catalog.choose.segment_table import Times
+from ...catalog.choose.segments import segments
 from ...catalog.choose.shard_join import joined_shards, refuse_unmatchable
 from ...catalog.choose.table.match import Match
 from ...catalog.choose.vocabulary import Vocabulary
@@ -92,6 +94,30 @@ class Choosing:
         else:
             source = joined_shards(self.source, table.source, table.handler, missing)
         return self._over(_reading(source, self.pipeline[1:]))
+
+    def segments(
+        self: Dataset,
+        table: Any,
+        *,
+        on: str = "key",
+        start: str | None = "start",
+        duration: str = "duration",
+        end: str | None = None,
+    ) -> Dataset:
+        """A sample for each row of a table of segments, which `load_audio` and `fit_video` cut from its recording.
+
+        It has the row's columns, the recording's fields, a key of its own, and `__span__` in seconds. Only the bytes
+        that the span needs are read. `split` keeps a recording's segments together.
+
+        Args:
+            table: as for `join`; or a path such as "json.segments", to a list of dicts in each sample.
+            on: the table's column with the recordings' keys or file names.
+            start, duration, end: the columns with the times, in seconds or as "01:02:03.5". `end` takes the place
+                of `duration`, and with `start=None` all begin at 0.
+
+            shards.segments("supervisions.jsonl.gz", on="recording_id")
+        """
+        return self._over(segments(self.source, table, on, Times(start, duration, end)))
 
     def compute(self: Dataset, fn: Callable[[dict[str, Any]], Mapping[str, Any]], *, id: str) -> Dataset:
         """Gives each sample the columns that `fn` returns for it, which also serve `where`, `group_by` and `size=`.

@@ -154,6 +154,16 @@ class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # t
         odd = (step_name(step) for step in self.pipeline[1:] if step is not self.batching and not keeps_count(step))
         return "repeat" if self.repetitions != 1 else next(odd, None)
 
+    @property
+    def has_cycles(self) -> bool:
+        """Whether its steps follow a schedule, whose costly ones may come at fixed intervals."""
+        return self.batching is not None and bool(self.batching.rule.labels(0, 1)) and not self.count_changer
+
+    @property
+    def runs_user_code(self) -> bool:
+        pipes = [*self.pipeline[1:], *(pipe for leaf in self.source.leaves() for pipe in leaf.pipes)]
+        return any(step.opaque if isinstance(step, Stage) else may_draw(step) for step in pipes)
+
     def __len__(self) -> int:
         self.require_length()
         return self.length_of(self.prepare(Position(self.epoch)).stretch)
@@ -192,19 +202,18 @@ class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # t
         return Resumable(self)
 
     def iterate(
-        self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int = 0
+        self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int = 0, *, rotated: bool = False
     ) -> Generator[tuple[Stretch, Any], None, None]:
         """This worker's turns of the rest of an epoch, each with its stretch and its item or NOTHING.
 
         Where a step can change the count, they are just the items. The user's steps find the global generators
         seeded for each turn.
         """
-        pipes = [*self.pipeline[1:], *(pipe for leaf in self.source.leaves() for pipe in leaf.pipes)]
         seed = None
-        if any(step.opaque if isinstance(step, Stage) else may_draw(step) for step in pipes):
+        if self.runs_user_code:
             stage_seed = self.batching.seed if self.batching else 0
             seed = functools.partial(seed_globals, self.seed, stage_seed, self.ranks.get()[0])
-        with contextlib.closing(self._turns(prepared, epoch_steps, counts, taken, seed)) as made:
+        with contextlib.closing(self._turns(prepared, epoch_steps, counts, taken, seed, rotated)) as made:
             items = self._after(made, prepared.stretch, seed)
             yield from keeping_globals(items, 0 if self.batching else 0.002) if seed and in_main_process() else items
 
@@ -264,7 +273,13 @@ class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # t
         return data | self.source_facts(position) | leg.settings | place | {"plan": leg.plan or 0}
 
     def _turns(
-        self, prepared: Prepared, epoch_steps: int | None, counts: Counts, taken: int, seed: Callable[..., None] | None
+        self,
+        prepared: Prepared,
+        epoch_steps: int | None,
+        counts: Counts,
+        taken: int,
+        seed: Callable[..., None] | None,
+        rotated: bool,
     ) -> Generator[tuple[Stretch, Any], None, None]:
         settings = self.shares.blocks(prepared.stretch.position).settings
         stage, (rank, world_size) = self.batching, self.ranks.get()
@@ -277,7 +292,7 @@ class PlannedDataset(Choosing, Followed, wds.DataPipeline, FluidInterface):  # t
         prepare = functools.partial(self.prepare, epoch_steps=epoch_steps)
         planned = counts if rank == worker_place()[0] == 0 else Counts()
         try:
-            yield from turns(prepared, prepare, self.source.shards, make, planned, taken, seed)
+            yield from turns(prepared, prepare, self.source.shards, make, planned, taken, seed, rotated=rotated)
         except GeneratorExit:  # also while Python exits, when the names below are gone
             raise
         except Stop as stop:

@@ -12,12 +12,14 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from ...catalog.tar.index import ShardIndex
 from ...catalog.tar.indexing import Entry
 from ...catalog.tar.reader import load_index
 from ...catalog.tar.shard_list import ShardList
 from ...core.errors import OutageError, ShardError
 from ...core.shape import Array
 from ...plans.share import Share
+from ...storage.urls import local_path
 
 # A sample is fetched at most a few waves and one horizon before its use, which bounds what waits on disk.
 WAVE_BYTES, HORIZON_BYTES = 128 << 20, 1 << 30
@@ -26,6 +28,7 @@ _FIRST_SAMPLES, _GROWTH = 16, 4
 _CELLS = (8 << 20, 2 << 20, 512 << 10, 128 << 10, 1)
 # The first wave fetches only this much before it is needed. A second small one would cost more than the wait it hides.
 _FIRST_EARLY = 12 << 20
+_FIRST_SHARE = 0.03  # of the share at most, since it is also fetched for an epoch that may never come
 # Each gap that is fetched saves a request. The narrowest are, up to this share of the bytes used.
 _WASTE = 0.06
 _HEADERS = 8 << 10  # the most that lies between neighbours and still counts as theirs
@@ -67,10 +70,22 @@ class _Samples(NamedTuple):
 class Waves:
     """Every worker of a rank makes the same waves, so they agree on the ranges without talking."""
 
-    def __init__(self, share: Share, shards: ShardList, workers: int = 1, *, remote_only: bool = True) -> None:
+    def __init__(
+        self,
+        share: Share,
+        shards: ShardList,
+        workers: int = 1,
+        *,
+        remote_only: bool = True,
+        left_out: Array | None = None,
+        judges: bool = False,
+    ) -> None:
+        """With `judges`, it takes every shard for one that can be read by ranges."""
         self._numbers, self._shards, self._remote_only = share.indices, shards, remote_only
-        self._taken = np.zeros(len(share.indices), bool)
+        self._taken = np.zeros(len(share.indices), bool) if left_out is None else left_out.copy()
         self._count = max(_FIRST_SAMPLES, int(share.bounds[min(workers, len(share))]))
+        self._left_out, self._judges = left_out, judges
+        self._is_scattered: dict[int, bool] = {}
         self.stop = self.fetched = self.wasted = 0
 
     @property
@@ -86,6 +101,7 @@ class Waves:
         samples = self._located(np.concatenate([places, later]), entries)
 
         # The wave ends early if its samples are large, and so does the horizon.
+        samples = samples if self._left_out is None else samples.at(np.flatnonzero(~self._left_out[samples.places]))
         before = np.cumsum(samples.stops - samples.starts) - (samples.stops - samples.starts)
         past = samples.places[before >= WAVE_BYTES]
         stop = int(min([places[-1] + 1, *past[:1]]))
@@ -95,7 +111,7 @@ class Waves:
         samples = samples.at(np.flatnonzero(near & ~self._taken[samples.places]))
         samples = samples.at(np.lexsort((samples.starts, samples.shards)))
 
-        early = HORIZON_BYTES if self.stop else _FIRST_EARLY
+        early = HORIZON_BYTES if self.stop else min(_FIRST_EARLY, int(_FIRST_SHARE * usual * len(self._numbers)))
         wave = self._joined(*_in_cells(samples, stop, early), stop)
         self._taken[wave.places] = True
         self._count = max(1, min(_GROWTH * (stop - self.stop), WAVE_BYTES // usual))
@@ -107,7 +123,14 @@ class Waves:
 
     def _entry(self, shard: int) -> Entry | None:
         entry = self._shards.readable(shard)
-        return entry if entry and (entry.by_ranges or not self._remote_only) else None
+        return (
+            entry
+            if entry
+            and (
+                entry.by_ranges or (not self._remote_only and (self._judges or (entry.plain and local_path(entry.url))))
+            )
+            else None
+        )
 
     def _located(self, places: Array, entries: dict[int, Entry]) -> _Samples:
         """Those of the places that lie in these shards."""
@@ -120,8 +143,15 @@ class Waves:
                 raise
             except ShardError:
                 continue
+            if not (entries[shard].by_ranges or self._judges) and self._scattered(shard, index):
+                continue
             starts[rows], stops[rows] = index.extents(numbers[rows] - self._shards.starts[shard])
         return _Samples(places, numbers, shards, starts, stops).at(np.flatnonzero(stops))
+
+    def _scattered(self, shard: int, index: ShardIndex) -> bool:
+        if shard not in self._is_scattered:
+            self._is_scattered[shard] = index.scattered
+        return self._is_scattered[shard]
 
     def _joined(self, samples: _Samples, cells: Array, stop: int) -> Wave:
         """Makes one range of each cell's samples, and cuts it at the gaps that are too wide to fetch."""
@@ -181,7 +211,7 @@ def read_cost(share: Share, shards: ShardList, most_samples: int = 50_000) -> Re
 
     A sample's tar headers count as used. Indexes do not count at all.
     """
-    waves, samples, requests = Waves(share, shards, remote_only=False), 0, 0
+    waves, samples, requests = Waves(share, shards, remote_only=False, judges=True), 0, 0
     while not waves.ended and waves.stop < most_samples:
         wave = waves.next()
         samples, requests = samples + len(wave.places), requests + len(wave.ranges)

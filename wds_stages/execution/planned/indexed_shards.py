@@ -38,6 +38,7 @@ class IndexedShards(PlannedDataset):
         handler: is given the error for a damaged shard, and for bad samples if the stage has no handler.
         storage_options: for fsspec, such as `{"endpoint_url": ...}`.
         block_size: the most samples that are planned at once; by default 3.5 million.
+        cache: keeps what is fetched from a server on the local disk, within the limit `cache_bytes`.
 
         IndexedShards("shards/train-{000000..000127}.tar", seed=0).compose(stage)
     """
@@ -54,13 +55,16 @@ class IndexedShards(PlannedDataset):
         handler: Handler = wds.reraise_exception,
         storage_options: Mapping[str, Any] | None = None,
         block_size: int | None = None,
+        cache: bool = False,
     ) -> None:
         if isinstance(urls, Mapping):
             raise TypeError(
                 "IndexedShards takes no weights, so a dict would lose its values; pass a list of shards, or use "
                 "ws.mix({name: ws.IndexedShards(urls), ...}, weights={name: weight, ...})"
             )
-        store = IndexStore.at(index_dir, storage_options)
+        if not isinstance(cache, bool):
+            raise TypeError(f"cache must be True or False, not {cache!r}; set WDS_STAGES_CACHE to choose its folder")
+        store = IndexStore.at(index_dir, storage_options, cache)
         manifest = lone_manifest(urls := expand(urls, store.options))
         ranks = Ranks(rank, world_size)
         source = AllSamples(

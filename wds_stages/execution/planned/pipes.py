@@ -101,6 +101,16 @@ def maps_values(step: Any) -> bool:
     return getattr(step, "f", None) is filters.map_dict.f
 
 
+def is_decode(step: Any) -> bool:
+    return getattr(step, "f", None) is filters.map.f and not maps_values(step)
+
+
+def has_stock_handlers(decoder: Any) -> bool:
+    """Whether a decoder runs only webdataset's own handlers, as `.decode()` and `.decode("pil")` do."""
+    stock = (*autodecode.default_pre_handlers, *autodecode.default_post_handlers, _stored_formats)
+    return all(type(each) is autodecode.ImageHandler or each in stock for each in decoder.handlers)
+
+
 def may_draw(step: Any) -> bool:
     """Whether a step may run code of the user's, which may draw from the global generators."""
     return maps_values(step) or not keeps_count(step) or step.f is filters.map_tuple.f

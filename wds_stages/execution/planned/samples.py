@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -29,10 +30,11 @@ def piped(sample: Any, pipes: Sequence[Pipe]) -> list[Any]:
 class PlannedSamples:
     source: Source
     skips: Skips
+    parts_above = math.inf
 
-    def __call__(self, reader: ShareReader, turns: range, first_step: int) -> Iterator[Any]:
+    def __call__(self, reader: ShareReader, turns: Sequence[int], first_step: int) -> Iterator[Any]:
         """One sample a step, and no repeats."""
-        rows, start, many = np.arange(turns.start, turns.stop, turns.step), 0, 1
+        rows, start, many = np.fromiter(turns, np.int64, len(turns)), 0, 1
         rows, counts = rows[reader.share.real[rows]], self.skips.counts
         used = reader.share.marks.get("used")
         while start < len(rows):

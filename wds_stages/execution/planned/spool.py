@@ -7,25 +7,27 @@ import heapq
 import os
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...catalog.tar.reader import Reader
+from ...catalog.tar.reader import Reader, copy_range
 from ...core.errors import OutageError, ShardError
 from ...core.file_slice import read_at
 from ...core.shape import Array
 from ...plans.share import Share
 from ...storage.files import locked, naming, written_whole
 from ...storage.parallel import Background
-from ...storage.remote import CONNECTIONS, RemoteFile
+from ...storage.remote import CONNECTIONS
 from .fetches import Range, Waves
 
 _WAVES_AHEAD = 2
+_PATIENCE = 0.5  # seconds that a pass may be held up for the sake of the next
 _FINISHED = 1 << 62
+_IN_USE = "slow-disk"
 
 
 class Spool:
@@ -35,9 +37,20 @@ class Spool:
     fetches it itself, so no worker ever depends on another, and no failure outlasts its cause.
     """
 
-    def __init__(self, share: Share, folder: Path, reader: Reader, worker: int, workers: int) -> None:
+    def __init__(
+        self,
+        share: Share,
+        folder: Path,
+        reader: Reader,
+        worker: int,
+        workers: int,
+        *,
+        local: bool,
+        left_out: Array | None,
+    ) -> None:
+        """With `local`, it reads shards on a disk too. `left_out` is True for the places that it is never asked for."""
         self._folder, self._reader, self._worker, self._workers = folder, reader, worker, workers
-        self._waves, self._stops = Waves(share, reader.shards, workers), [0]
+        self._waves, self._stops = Waves(share, reader.shards, workers, remote_only=not local, left_out=left_out), [0]
         self._range_of = np.zeros(len(share.indices), np.int32)  # 0 for a sample that is read without the spool
         self._ranges: dict[int, Range] = {}
         self._count = 0
@@ -48,11 +61,17 @@ class Spool:
         self._planner, self._planned = Background(1), _done()
         self._ahead, self._urgent = Background(max(2, CONNECTIONS // workers)), Background(CONNECTIONS)
         self._place, self._closed = 0, False
-        self._board = _Board(folder, worker, workers)
+        self._board, self._keeps = _Board(folder, worker, workers), False
+        if local:
+            (folder / _IN_USE).touch()
 
-    def warm(self) -> None:
+    @staticmethod
+    def in_use(folder: Path) -> bool:
+        return (folder / _IN_USE).exists()
+
+    def warm(self, *, first_only: bool = False) -> None:
         """Starts on the waves that follow the place last read, and does not wait."""
-        wanted = int(np.searchsorted(self._stops, self._place, "right")) + _WAVES_AHEAD
+        wanted = int(np.searchsorted(self._stops, self._place, "right")) + _WAVES_AHEAD * (not first_only)
         if len(self._stops) <= wanted and not self._waves.ended and self._planned.done():
             self._planned = self._planner.submit(self._plan, wanted, 0)
 
@@ -66,8 +85,9 @@ class Spool:
         for row, number in enumerate(self._range_of[places].tolist()):
             rows.setdefault(number if number in self._ranges else 0, []).append(row)
         result: list[Any] = [None] * len(places)
-        for row in rows.pop(0, []):
-            result[row] = self._reader.read_one(shards[row], positions[row])
+        own = rows.pop(0, [])
+        for row, sample in zip(own, self._reader.read([shards[at] for at in own], [positions[at] for at in own])):
+            result[row] = sample
         # Whatever is not here yet is fetched at once, all together.
         coming = {n: self._urgent.submit(self._fetch, self._ranges[n], True) for n in rows if not self._has(n)}
         for number, own in rows.items():
@@ -77,11 +97,14 @@ class Spool:
         self.warm()  # only now, so that the first batch has the network to itself
         return result
 
-    def close(self) -> None:
-        self._closed = True
+    def close(self, *, keep: bool) -> None:
+        if keep:  # a worker that ends takes its threads with it
+            wait([self._planned], _PATIENCE)
+            wait(list(self._own.values()), _PATIENCE)
+        self._closed, self._keeps = True, keep
         for pool in (self._planner, self._ahead, self._urgent):
             pool.shutdown()
-        if self._board.leave():
+        if self._board.leave(finished=not keep) and not keep:
             for path in self._folder.glob("*range-*"):
                 path.unlink(missing_ok=True)
 
@@ -138,9 +161,9 @@ class Spool:
         # Named by its bytes, so that even workers whose waves differ cannot misread each other's.
         return f"{self._folder}/range-{part.shard}-{part.start}-{part.stop}"
 
-    def _fetch(self, part: Range, wait: bool) -> None:
+    def _fetch(self, part: Range, waits: bool) -> None:
         path = Path(self._path(part))
-        with contextlib.suppress(FileNotFoundError), locked(path, wait=wait) as mine:
+        with contextlib.suppress(FileNotFoundError), locked(path, wait=waits) as mine:
             if part.shard in self._failed:
                 raise self._failed[part.shard]
             if not mine or path.exists():
@@ -148,13 +171,13 @@ class Spool:
             entry = self._reader.shards.entry(part.shard)
             try:
                 with written_whole(path) as file:
-                    RemoteFile(entry.url, entry.options, entry.stamp["version"]).copy(part.start, part.stop, file.write)
+                    copy_range(entry, part.start, part.stop, file.write)
             except OutageError:
                 raise
             except ShardError as error:  # it is gone or replaced, which asking again would not change
                 self._failed[part.shard] = error
                 raise
-            if self._closed:
+            if self._closed and not self._keeps:
                 path.unlink()
 
 
@@ -172,10 +195,10 @@ class _Board:
         """Gives the place of the slowest worker."""
         return int(self._exchange(place + 1).min()) - 1
 
-    def leave(self) -> bool:
+    def leave(self, *, finished: bool) -> bool:
         """Gives whether no other worker is reading."""
         try:
-            return bool(np.isin(self._exchange(_FINISHED), (0, _FINISHED)).all())
+            return bool(np.isin(self._exchange(_FINISHED * finished), (0, _FINISHED)).all())
         finally:
             os.close(self._handle)
 

@@ -14,9 +14,7 @@ import torch
 from ...core.shape import Array
 from ..image.resize import copy_planes
 from ..needs import Needs
-
-# From this size on, a tensor goes from a worker through shared memory. Below it, a pipe is quicker.
-SHARED_BYTES = 1 << 16
+from .arena import ARENA, SHARED_BYTES
 
 
 def dict_collate(samples: Sequence[Any], *, keep: Collection[str] = ()) -> Any:
@@ -86,6 +84,8 @@ def empty_batch(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype)
     if torch.utils.data.get_worker_info() is None:  # torch's own memory of this size is fresh pages each time
         return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
+    if ARENA:
+        return torch.empty(shape, dtype=dtype) if (batch := ARENA[0].empty(shape, dtype)) is None else batch
     storage = torch.UntypedStorage._new_shared(size)  # type: ignore[no-untyped-call]
     return torch.empty(0, dtype=dtype).set_(storage).view(shape)
 

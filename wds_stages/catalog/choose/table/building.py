@@ -57,6 +57,17 @@ def build(folder: Path, batches: Iterable[tuple[str, Any]], match: Match, name: 
     (folder / "about").write_text(json.dumps({"seed": seed, "digest": digest, "shards": sorted(shards)}))
 
 
+def in_memory(batches: Iterable[tuple[str, Any]], match: Match, name: str) -> Any:
+    """As one Arrow table whose first column has the keys, which need not differ."""
+    tables, types = [_cleaned(batch, match, file, set()) for file, batch in batches], dict[str, set[Any]]()
+    for field in (field for table in tables for field in table.schema):
+        types.setdefault(field.name, set()).add(field.type)
+    if not sum(table.num_rows for table in tables):
+        raise ValueError(f"table {name} has no rows")
+    schema = _exact_schema(types, tables)
+    return pyarrow().concat_tables(_conformed(table, schema) for table in tables)
+
+
 def _cleaned(table: Any, match: Match, file: str, shards: set[str]) -> Any:
     """With its keys first, and without the index that pandas adds or any other column with no name of its own.
 

@@ -28,16 +28,18 @@ def table_files(table: Urls, options: Mapping[str, Any]) -> list[TableFile]:
     """From a file, a pattern, a list, or a local folder of Parquet files."""
     items = [table] if isinstance(table, (str, os.PathLike)) else list(table)
     if isinstance(table, Mapping) or not all(isinstance(item, (str, os.PathLike)) for item in items):
-        raise TypeError(f"join() takes paths or an Arrow table, not this {type(table).__name__}; see pyarrow.table()")
+        raise TypeError(
+            f"a table must be paths or an Arrow table, not this {type(table).__name__}; see pyarrow.table()"
+        )
     try:
         urls = expand([each for item in items for each in _parquet_in(os.fspath(item)) or [os.fspath(item)]], options)
     except OutageError:
         raise
     except ShardError:
-        raise FileNotFoundError(f"join() finds no table at {[shown(str(item)) for item in items]}") from None
+        raise FileNotFoundError(f"there is no table at {[shown(str(item)) for item in items]}") from None
     for url in urls:
         if (path := local_path(url)) is not None and not os.path.isfile(path):
-            raise FileNotFoundError(f"join() finds no table at {url}; check the path")
+            raise FileNotFoundError(f"there is no table at {url}; check the path")
         _format(url)
     return [TableFile(url, options, other_encodings=False) for url in urls]
 

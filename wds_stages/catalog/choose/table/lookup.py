@@ -53,7 +53,7 @@ class Table:
         else:
             self.name, self._scratch = "given to join()", Scratch()
             self._folder = self._scratch.folder() / "table"
-            self._make((self.name, batch) for batch in _in_batches(source))
+            self._make((self.name, batch) for batch in in_batches(source))
         about = json.loads((self._folder / "about").read_text())
         self._seed: int = about["seed"]
         self.tried = False  # whether a join has seen how its keys match some samples'
@@ -108,7 +108,7 @@ class Table:
     @functools.cached_property
     def _mapped(self) -> _Mapped:
         try:
-            rows, hashes, places = (_map(self._folder / name) for name in ("rows", "hashes", "places"))
+            rows, hashes, places = (mapped(self._folder / name) for name in ("rows", "hashes", "places"))
         except OSError as error:
             raise OSError(f"the cached copy of table {self.name} is gone ({error}); start the run again") from None
         return _Mapped(pyarrow().ipc.open_file(rows), np.frombuffer(hashes, "<u8"), np.frombuffer(places, "<i8"), {})
@@ -157,17 +157,17 @@ class Table:
             self._folder.touch()
 
 
-def _map(path: Path) -> Any:
+def mapped(path: Path) -> Any:
     """The mapping outlives the file's handle, of which a mix of many joined parts would run out."""
     with pyarrow().memory_map(str(path)) as file:
         return file.read_buffer()
 
 
-def _in_batches(source: Any) -> Iterator[Any]:
+def in_batches(source: Any) -> Iterator[Any]:
     try:
         table = pyarrow().table(source)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"join() takes paths or an Arrow table, not {type(source).__name__} ({error})") from None
+        raise TypeError(f"a table must be paths or an Arrow table, not {type(source).__name__} ({error})") from None
     rows = batch_rows(table.num_rows, table.nbytes)
     return (table.slice(start, rows) for start in range(0, max(1, table.num_rows), rows))
 
