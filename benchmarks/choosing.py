@@ -65,7 +65,7 @@ def by_sql(urls, opened=None):
 def filters(real, scratch):
     manifest, folder = write_large(real, SHARDS), Path(real).parent
     few = sorted(map(str, folder.glob("real-*.tar")))[:5] * (RELEASED_SHARDS // 5)
-    with both_versions() as race_both:
+    with both_versions("e36439a") as race_both:
         runs = [
             race_both(by_function, few, None, *how, released_arguments=(few, str(scratch / "old"), *how), rounds=3)
             for how in ((True, False), (False, False), (True, True))

@@ -76,7 +76,7 @@ def video_windows(data, options):
 
 
 def against_the_release(data, scratch):
-    with both_versions() as race_versions:
+    with both_versions("e36439a") as race_versions:
 
         def compare(name, target, job, *arguments, **options):
             now, before = race_versions(job, *arguments, rounds=3, **options)

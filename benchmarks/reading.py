@@ -61,7 +61,7 @@ def measuring(urls):
 def indexing(data, scratch):
     photos = inputs.photos(data)
     cases = ("small JPEGs", list(map(thumbnail, photos)), 10_000, 2), ("photos", photos, 1_000, None)
-    with both_versions() as compare:
+    with both_versions("e36439a") as compare:
         for name, files, count, least in cases:
             samples = ({"jpg": files[number % len(files)], "cls": number % 10} for number in range(count))
             now, before = compare(measuring, inputs.write(scratch / name, samples, 5_000), rounds=7)

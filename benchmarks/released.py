@@ -77,22 +77,16 @@ def both_versions(commit=RELEASED):
 
 
 def _race(sides, job, *arguments, rounds=5, clock="cpu", released_arguments=None):
+    """The medians of (today, the earlier commit), after a round that warms up.
+
+    `clock` is "cpu" (with children that have ended), "wall", or "result" for the number that the timed function
+    returns. `released_arguments` are for a job that needs shards and indexes of its own.
+    """
     cloudpickle.register_pickle_by_value(sys.modules[job.__module__])
     for side, given in zip(sides, (arguments, released_arguments or arguments)):
         side.ask(functools.partial(job, *given))
     turns = [[side.ask(clock) for side in sides] for _ in range(rounds + 1)]
     return [statistics.median(figures) for figures in zip(*turns[1:])]
-
-
-def race_released(job, *arguments, **options):
-    """The medians of (today, the release), after a round that warms up.
-
-    `clock` is "cpu" (with children that have ended), "wall", or "result" for the number that the timed function
-    returns, such as bytes. `released_arguments` replaces the arguments for the release, for a job that needs
-    shards and indexes of its own.
-    """
-    with both_versions() as race:
-        return race(job, *arguments, **options)
 
 
 def _cpu():

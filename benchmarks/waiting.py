@@ -1,7 +1,7 @@
 """How long a trainer waits for data from a slow mount and from S3, and what feeding it costs (wall time).
 
 The mount is a real one, which delays each read. The trainer sleeps for a fixed time a sample. Its photos go to
-buckets of area 256², on two workers, and the wait includes opening the dataset and starting the workers.
+buckets of area 256², on two workers, and its first seconds include opening the dataset and starting the workers.
 `WAITING="mounts idle"` in the environment picks some parts.
 """
 
@@ -41,13 +41,19 @@ def waits(title, folder, places, **environment):
             with places(name) as where:
                 python = peers.PYTHON if name == "Energon" else sys.executable
                 shares[name] = peers.answer(python, "waiting", loader, STEP, folder, json.dumps(where), **environment)
-    assert len({each["samples"] for each in shares.values()}) == 1, shares
-    ours = shares.pop("ours")["share"]
-    note = ", ".join(f"{name} {each['share']:.0%}" for name, each in shares.items())
-    show(f"the trainer waits, {title}", ours, ".0%", most=min(each["share"] for each in shares.values()), note=note)
+    for span, words in (("later", "from 10 to 20 s"), ("all", "in its first 20 s")):
+        ours, *others = (each[span] for each in shares.values())
+        note = ", ".join(f"{name} {each:.0%}" for name, each in zip([*shares][1:], others))
+        show(f"{title}: the trainer waits, {words}", ours, ".1%", most=min(others), note=note)
 
 
 def trainer(folder):
+    len(our_photos(folder, 0))
+    if peers.PYTHON.exists():
+        peers.prepare_for_energon(folder)
+    else:
+        print("Energon is left out; run `make peers`")
+
     @contextlib.contextmanager
     def through_mount(page_cache, name):
         with mount.mounted(folder, 0.01, page_cache) as (point, *_):
@@ -248,17 +254,14 @@ def run(data, scratch):
     files = random.Random(0).sample(inputs.photos(data) * 6, 1440)
     photos = inputs.write(folder := scratch / "photos", ({"jpg": each, "txt": "a"} for each in files), 180)
     len(our_photos(folder, 0))
-    if peers.PYTHON.exists():
-        peers.prepare_for_energon(folder)
-    else:
-        print("Energon is left out; run `make peers`")
     if why := mount.why_not():
         print(f"the mounts are skipped: {why}")
     parts = os.environ.get("WAITING", "trainer mounts reads hand-over workers idle epochs").split()
     if "trainer" in parts:
-        trainer(folder)
+        inputs.write(scratch / "many", ({"jpg": each, "txt": "a"} for each in files * 5), 450)
+        trainer(scratch / "many")
     if "mounts" in parts and not why:
-        few = inputs.write(scratch / "few", ({"jpg": each, "txt": "a"} for each in files[:480]), 120)
+        few = inputs.write(scratch / "few", ({"jpg": each, "txt": "a"} for each in files[:240]), 60)
         len(our_photos(few, 0))
         mounts("photos", scratch / "few", our_photos, stock_photos, 0.001, 1.3)
         mounts("photos", scratch / "few", our_photos, stock_photos, 0.01, 3)

@@ -1,4 +1,4 @@
-"""Prints the share of an epoch that a trainer with a fixed step waits for one loader: waiting.py LOADER STEP WHERE."""
+"""Prints the share of its time that a trainer with a fixed step waits for one loader: waiting.py LOADER STEP WHERE."""
 
 import json
 import sys
@@ -8,19 +8,23 @@ import torch
 
 from . import images
 
+SECONDS = 20
+
 
 def main(name, step, local, where):
     torch.set_num_threads(1)
     epoch = getattr(images, name)
     next(epoch(local, 256))  # the imports
-    began, waited, samples = time.perf_counter(), 0, 0
-    batches = epoch(json.loads(where), 256)
-    last = began
-    for size in batches:
-        waited += time.perf_counter() - last
+    began, batches, waits = time.perf_counter(), epoch(json.loads(where), 256), []
+    while (asked := time.perf_counter() - began) < SECONDS:
+        size = next(batches)
+        waits.append((asked, time.perf_counter() - began))
         time.sleep(float(step) * size)
-        samples, last = samples + size, time.perf_counter()
-    print(json.dumps({"share": waited / (last - began), "samples": samples}))
+
+    def share(since):
+        return sum(max(0, stop - max(start, since)) for start, stop in waits) / (asked - since)
+
+    print(json.dumps({"all": share(0), "later": share(SECONDS / 2)}))
 
 
 if __name__ == "__main__":

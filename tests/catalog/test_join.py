@@ -161,7 +161,7 @@ def test_joined_sides_and_seconds(urls):
     shards = ws.IndexedShards(urls, handler=(errors := Collect())).join(rows, missing="drop")
     assert list(shards.sizes({"height": "h", "width": "w"})) == [(10, 30, 1), (20, 5, 1)]
     assert repr(shards.sizes(ws.Seconds("duration")).length.tolist()) == "[1.0, 2.0]"
-    assert [error.key for error in errors] == ["0002"] * 2 and "joined 'h' and 'w'" in str(errors[0])
+    assert [error.key for error in errors] == ["0002"] * 2 and "in 'h' and 'w'" in str(errors[0])
 
 
 def test_a_sample_with_no_row(urls):

@@ -71,7 +71,7 @@ def index(data):
     for position in range(len(loaded)):
         assert loaded.key(position)
         assert all(offset + size <= loaded.meta["tar_bytes"] for _, offset, size, _ in loaded.members(position))
-    if (column := Measure(measures="length")).column in loaded.meta["columns"]:
+    if (column := Measure(measures="length")).id in loaded.meta["columns"]:
         assert len(SizeColumn.read(loaded, column).sizes) == len(loaded)
 
 

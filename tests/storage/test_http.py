@@ -7,6 +7,7 @@ import os
 import time
 import traceback
 from email.utils import formatdate
+from pathlib import Path
 
 import pytest
 
@@ -128,7 +129,8 @@ def test_a_fresh_signature_is_the_same_dataset_with_the_same_draws(urls, server,
         server.sent.clear()
         (again := epoch(3)).load_state_dict(loader.state_dict())
         assert len(list(again)) == 3
-        assert sum(server.sent) < 400_000  # the index was kept
+        assert not any("Range" not in headers for _, headers in server.asked[-len(server.sent) :])
+        assert len(list(Path(os.environ["WDS_STAGES_CACHE"]).glob("indexes/*.wsidx"))) == len(urls)  # no new ones
 
 
 VERSIONS = {

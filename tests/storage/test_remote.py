@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import gzip
 import itertools
 import os
@@ -26,6 +27,7 @@ from tests.helpers import (
 )
 from tests.servers import CREDENTIALS, http_server, served
 from wds_stages.execution.planned import fetches
+from wds_stages.execution.planned.share_reader import ShareReader
 from wds_stages.plans.position import Position
 from wds_stages.storage.remote import file as remote_file
 from wds_stages.storage.remote import transport
@@ -100,14 +102,17 @@ def padded(tmp_path):
 
 
 def test_ranks_and_workers_fetch_little_more_than_the_data_in_few_requests(padded, tmp_path):
-    stage, seen = ws.bucket_batched(image_stage().rule.buckets, batch_size=8), []
+    stage, seen, sent = ws.bucket_batched(image_stage().rule.buckets, batch_size=8), [], []
     with http_server(tmp_path) as server:
         for rank in range(2):
             shards = ws.IndexedShards(served(server, padded), rank=rank, world_size=2)
-            seen += real_keys(ws.WebLoader(shards.compose(stage), num_workers=3))
+            list(loader := ws.WebLoader(shards.compose(stage), num_workers=3))
+            before = len(server.sent)
+            seen += real_keys(loader)  # an epoch fetches the next one's start, and not its own
+            sent += server.sent[before:]
     assert sorted(seen) == all_keys(2000)
-    assert sum(server.sent) < 1.1 * sum(map(os.path.getsize, padded))
-    assert len(server.sent) < 2000 / 20
+    assert sum(sent) < 1.1 * sum(map(os.path.getsize, padded))
+    assert len(sent) < 2000 / 20
 
 
 def test_a_resumed_epoch_does_not_fetch_what_it_skips(padded, tmp_path):
@@ -141,13 +146,17 @@ def test_fetched_ranges_wait_on_disk_within_a_bound_and_go_at_the_end(tmp_path, 
     monkeypatch.setattr(fetches, "HORIZON_BYTES", 500_000)
     loader = ws.WebLoader(ws.IndexedShards(served(server, urls)).compose(ws.batched(2)), num_workers=workers)
     assert 100_000 < max(held() for _ in loader) < 2_000_000
+    assert held() < 300_000  # the next epoch's start
+    del loader
+    gc.collect()
     assert held() == 0
 
 
-def test_the_cost_that_is_reported_is_what_is_fetched(padded, server):
+def test_the_cost_that_is_reported_is_what_is_fetched(padded, server, monkeypatch):
     dataset = ws.IndexedShards(served(server, padded), rank=1, world_size=4).compose(image_stage(8))
     assert len(dataset) > 0
     server.sent.clear()
+    monkeypatch.setattr(ShareReader, "warm", lambda *_, **__: None)  # the next epoch's start is its own cost
     count = len(real_keys(dataset))
     cost = fetches.read_cost(dataset.prepare(Position(0)).share, dataset.source.shards)
     assert cost.samples_per_request == pytest.approx(count / len(server.sent), rel=0.05)

@@ -142,7 +142,7 @@ class Plan:
         return Share(
             indices=self.population.stored(rows),
             real=self._real(np.arange(len(rows)) < (bounds[:-1] + self.layout.count[mine]).repeat(totals), slots),
-            shuffles=np.full(len(rows), self.epoch, np.int32),
+            shuffles=np.full(len(rows), self.epoch, np.int64),
             bounds=bounds,
             pools=self.layout.pool[mine],
             spares=self._spares(),

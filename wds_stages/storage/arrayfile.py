@@ -40,7 +40,8 @@ def save(path: Path, meta: Mapping[str, Any], arrays: Mapping[str, Array]) -> No
 
 def load(path: Path, *, verify: bool = True) -> tuple[Any, dict[str, Array]]:
     with open(path, "rb") as file:
-        return parse(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), verify=verify)
+        # A FUSE mount with no page cache refuses a shared mapping. Pages that are only read are shared all the same.
+        return parse(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ), verify=verify)
 
 
 def parse(data: bytes | mmap.mmap, *, verify: bool = True) -> tuple[Any, dict[str, Array]]:
