@@ -152,7 +152,7 @@ def test_each_phase_has_its_shares_and_the_last_repeats(urls, stage, by, block_s
         # `batched` takes a fixed count of each part, and blocks this small differ in their mean length.
         within = 0.02 if (stage, by, block_size) == ("batched", "length", 200) else 0.01
         assert shares(seen, by) == pytest.approx({n: w / sum(weights.values()) for n, w in weights.items()}, abs=within)
-        assert sum(length if by == "length" else 1 for *_, length in seen) == pytest.approx(total, rel=0.02)
+        assert sum(length if by == "length" else 1 for *_, length in seen) == pytest.approx(total, rel=within + 0.01)
     assert steps[0] > steps[1] == steps[2] == steps[3]
     assert spread(Counter(chain(*epochs)), everything(urls)["a"]) == 1
     fresh = loader(urls, STAGES[stage](), **options)

@@ -124,7 +124,8 @@ class BlockCourse:
         refuse = self.blocks.refuser(block)
 
         def plan_of(leg: Leg, rule: Planner) -> Plan:
-            return in_turn(rule.lengthened(leg.spare, population, leg.world_size, epoch, (first or 0) + done, refuse))
+            plan = rule.lengthened(leg.spare, population, leg.world_size, epoch, (first or 0) + done, refuse)
+            return in_turn(plan) if len(plan) else plan
 
         for leg, rule in zip(legs[:-1], rules):
             with warnings.catch_warnings():
@@ -138,7 +139,9 @@ class BlockCourse:
         try:
             if len(population):
                 plan = plan_of(last, self.rule)
-                legs[-1], dropped = checked(last, plan.checksum(), last.steps < len(plan)), plan.dropped
+                plan, dropped = plan if len(plan) else None, plan.dropped  # its only step may have been spare
+            if plan is not None:
+                legs[-1] = checked(last, plan.checksum(), last.steps < len(plan))
         except NothingLeftError as error:
             if not (done or any(counts) or (self.blocks.may_be_empty and not error.dropped)):
                 if several and error.dropped:

@@ -166,8 +166,7 @@ class SourceBlocks:
             return none
         steps = np.array(self.steps(world_size, epoch))
         spare = min(0, usual - steps.sum()) if rule.remainder == "drop" else max(0, usual - steps.sum())
-        # No block loses its only step, and none without a step gains one.
-        room = np.cumsum(np.append(0, np.maximum(0, steps - (spare < 0))))
+        room = np.cumsum(np.append(0, steps))  # a block without a step gains none
         listed: list[int] = np.diff(room * max(spare, -room[-1]) // max(1, room[-1])).tolist()
         return listed
 
