@@ -66,7 +66,7 @@ def compare(name, files, side, target, folder, ending="jpg", planned_target=None
     last = partial(floor, files) if ending == "jpg" else partial(without_extra, pipelines[-1])
     base, stock, streamed, with_pil, planned, other = race(*(partial(drain, p) for p in pipelines), last, rounds=ROUNDS)
     aside = "the floor is" if ending == "jpg" else "without the images extra,"
-    note = f"baseline {base / len(files) * 1000:.2f} ms a picture; {aside} {base / other:.1f}x"
+    note = f"baseline {base / len(files) * 1000:.2f} ms an image; {aside} {base / other:.1f}x"
     show(f"{name}: on wds.WebDataset", base / stock, least=target, note=note)
     show(f"{name}: on tar_samples", base / streamed, least=target)
     show(f"{name}: on IndexedShards", base / planned, least=planned_target or target)

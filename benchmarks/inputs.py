@@ -33,7 +33,7 @@ def speech(data, durations, form):
 
 
 def looped(path, times):
-    """An MP4's picture, played so many times over, by stream copy."""
+    """An MP4's image, played so many times over, by stream copy."""
     with av.open(out := io.BytesIO(), "w", format="mp4") as file:
         for turn in range(times):
             with av.open(path) as source:

@@ -82,7 +82,7 @@ def one_table(name, lengths, capacity, theirs):
     plans = [plan(sizes, stage, world_size=RANKS, epoch=epoch) for epoch in (0, 1)]
     first, second = map(rows_of, plans)
     costs = np.bincount(first // ROWS, lengths.astype(float) ** 2, RANKS * len(plans[0])).reshape(RANKS, -1)
-    show(f"{name}: dearest of {RANKS} ranks over the mean", (costs.max(0) / costs.mean(0)).mean(), ".3f", most=1.05)
+    show(f"{name}: busiest of {RANKS} ranks over the mean", (costs.max(0) / costs.mean(0)).mean(), ".3f", most=1.05)
     show(f"{name}: row-mates kept in the next epoch", pairs(first << 32 | second) / pairs(first), ".1%", most=0.2)
     show(f"{name}: change in steps in the next epoch", abs(len(plans[1]) - len(plans[0])), "d", most=0)
 

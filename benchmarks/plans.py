@@ -34,7 +34,7 @@ def speech(data):
         costs = [len(batch.indices) * batch.shape.length for batch in first]
         show(f"{name}: padding", 1 - sizes.length.sum() / sum(costs), ".2%", most=padding / 2)
         show(f"{name}: steps", len(first) // 8, "d", most=steps)
-        show(f"{name}: dearest rank over the mean", balance(costs, 8), ".3f", most=1.02)
+        show(f"{name}: busiest rank over the mean", balance(costs, 8), ".3f", most=1.02)
         later = {index: number for number, batch in enumerate(second) for index in batch.indices}
         groups = [Counter(later[index] for index in batch.indices) for batch in first]
         kept = sum(n * (n - 1) / max(1, group.total() - 1) for group in groups for n in group.values())
@@ -79,7 +79,7 @@ def video(data):
             plain = np.random.default_rng(0).permutation([math.prod(b.shape) for b in planned if b.real[0]])
             note = f"{len(planned) / len(sizes) - 1:.2%} repeats; DistributedSampler {balance(plain, 64):.2f}"
             ratio = balance([math.prod(batch.shape) for batch in planned], 64)
-            show(f"MS-ASL, {preset}, sync={sync}: dearest rank over the mean", ratio, ".3f", most=most, note=note)
+            show(f"MS-ASL, {preset}, sync={sync}: busiest rank over the mean", ratio, ".3f", most=most, note=note)
 
 
 def run(data, scratch):

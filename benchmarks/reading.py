@@ -1,7 +1,7 @@
 """Reading small samples against `wds.tarfile_to_samples()`, and indexing them against the first release.
 
 All shards are from wds.TarWriter, and all times are CPU times of one process. Reading is of samples of 2 KB with a
-JSON field. Indexing starts with no index and ends with every picture's size known. Its samples are a class and one of
+JSON field. Indexing starts with no index and ends with every image's size known. Its samples are a class and one of
 the real photos: at most 96 pixels a side, or at their own size.
 """
 

@@ -133,7 +133,7 @@ def run(data, scratch):
     others = {
         "windows of a clip": (clips, data / "media/bikes.mp4"),
         "a FLAC": (speech, data / "media/librispeech_2412-153948-0000.flac"),
-        "planning a million pictures": (planning, data, "image_coco", 10**6),
+        "planning a million images": (planning, data, "image_coco", 10**6),
         "planning a million utterances": (planning, data, "speech_librispeech100", 10**6),
         "planning a million clips": (planning, data, "video_msasl", 10**6),
     }

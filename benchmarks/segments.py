@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import pyarrow
 import soundfile
+import webdataset as wds
 
 import wds_stages as ws
 
@@ -61,7 +62,7 @@ def reading(data, folder, rows, form):
 
 
 def mixing(folder, rows):
-    """Silence at a low rate stands for all 136 meetings."""
+    """Silence at a low rate stands for all 136 meetings, a few of whose segments lie past the end."""
 
     def silence(seconds):
         soundfile.write(out := io.BytesIO(), np.zeros(int(10 * seconds) + 1), 10, format="WAV")
@@ -71,7 +72,11 @@ def mixing(folder, rows):
     urls = inputs.write(folder, (silence(lengths[n]) for n in range(len(lengths))), 8)
     stage = ws.bucket_batched(ws.LengthBuckets(), budget=200, collate=lambda _: {})
     for ranks in (1, 8):
-        dataset = ws.IndexedShards(urls, rank=0, world_size=ranks).segments(table_of(rows)).compose(stage)
+        dataset = (
+            ws.IndexedShards(urls, rank=0, world_size=ranks, handler=wds.ignore_and_continue)
+            .segments(table_of(rows))
+            .compose(stage)
+        )
         batches, rng = [[key[:8] for key in batch["__key__"]] for batch in dataset], np.random.default_rng(0)
         by_chance = sum(len(set(rng.choice(rows[:, 0], len(batch), replace=False))) for batch in batches)
         own = sum(len(set(batch)) for batch in batches)

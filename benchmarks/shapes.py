@@ -3,7 +3,7 @@
 Latents: 512 of 4x128x128, in 8 shards in the page cache, are loaded in batches of 16 in one process. The figure is
 webdataset's CPU time over ours, each the median of 7 rounds taken in turn. The sizes are in the index already.
 
-Tiers: COCO's sizes are given to three areas with weights. Which tiers a picture fits is worked out from buckets of
+Tiers: COCO's sizes are given to three areas with weights. Which tiers an image fits is worked out from buckets of
 one area each.
 """
 
@@ -67,7 +67,7 @@ def tiers(data):
     buckets = ws.AspectBuckets.for_area(AREAS, min_side=128, max_side=1024, step=32, pick="random", weights=WEIGHTS)
     alone = [ws.AspectBuckets.for_area(area, min_side=128, max_side=1024, step=32) for area in AREAS]
     shapes = [sizes[row] for row in range(len(sizes))]
-    offered = np.array([list(map(cache(tier.assign), shapes)) for tier in alone])[..., :2]  # tiers × pictures × 2
+    offered = np.array([list(map(cache(tier.assign), shapes)) for tier in alone])[..., :2]  # tiers × images × 2
     fits = (offered <= np.stack([heights, widths], 1)).all(2)
 
     planned, streamed = np.zeros((2, len(sizes), 2), int)
@@ -79,7 +79,7 @@ def tiers(data):
         streamed[batch["rows"]] = batch["__shape__"].hw
     for name, given in (("planned", planned), ("streamed", streamed)):
         shares = (given == offered).all(2)[:, fits.all(0)].mean(1)
-        note = f"of {fits.all(0).sum():,} COCO pictures that fit every tier"
+        note = f"of {fits.all(0).sum():,} COCO images that fit every tier"
         show(f"random tiers, {name}: points off the weights", 100 * abs(shares - WEIGHTS).max(), most=2, note=note)
         enlarged = (given > np.stack([heights, widths], 1)).any(1) & fits.any(0)
         show(f"random tiers, {name}: enlarged though they fit a tier", int(enlarged.sum()), "d", most=0)

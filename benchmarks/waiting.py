@@ -59,7 +59,7 @@ def trainer(folder):
         with mount.mounted(folder, 0.01, page_cache) as (point, *_):
             yield str(point)
 
-    for page_cache in () if mount.why_not() else (True, False):
+    for page_cache in () if mount.why_not() or os.environ.get("NOMOUNT") else (True, False):
         waits(
             f"10 ms mount {'with' if page_cache else 'without'} a page cache",
             folder,

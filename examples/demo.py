@@ -1,6 +1,6 @@
 """Writes shards, trains a small model on them and saves a contact sheet: python examples/demo.py [FOLDER]
 
-Each subfolder of FOLDER is a class. With no FOLDER it draws its own pictures.
+Each subfolder of FOLDER is a class. With no FOLDER it draws its own images.
 """
 
 import sys
@@ -17,7 +17,7 @@ import wds_stages as ws
 
 def write(folder):
     written = ws.write_shards(folder, "shards/demo-%06d.tar", overwrite=True)
-    print(f"wrote {written.samples} pictures to {len(written.shards)} shards in shards/", *written.skipped, sep="\n")
+    print(f"wrote {written.samples} images to {len(written.shards)} shards in shards/", *written.skipped, sep="\n")
     return ws.IndexedShards([str(path) for path in written.shards]).decode()
 
 
@@ -35,7 +35,7 @@ def stage(side, **crop):
 
 
 def labelled(sample):
-    """Pictures in no subfolder form class 0."""
+    """Images in no subfolder form class 0."""
     return {**sample, "cls": sample.get("cls", 0)}
 
 
@@ -57,7 +57,7 @@ def train(shards):
             rates.step()
             keys += batch["__key__"]
             total += loss.item()
-        counts = f"{len(keys)} pictures, {len(set(keys))} distinct, {len(keys) / (time.perf_counter() - start):.0f}"
+        counts = f"{len(keys)} images, {len(set(keys))} distinct, {len(keys) / (time.perf_counter() - start):.0f}"
         print(f"epoch {epoch}: {counts} a second, loss {total / len(loader):.3f}")
 
 

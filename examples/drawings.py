@@ -1,4 +1,4 @@
-"""Draws labelled pictures of many shapes, so that the examples need no download."""
+"""Draws labelled images of many shapes, so that the examples need no download."""
 
 import numpy as np
 from PIL import Image, ImageDraw

@@ -1,4 +1,4 @@
-"""Caches latents once, on any number of ranks, and then trains from them. Give it a folder of pictures:
+"""Caches latents once, on any number of ranks, and then trains from them. Give it a folder of images:
 
 torchrun --nproc-per-node 2 examples/latents.py PHOTOS
 """
@@ -26,7 +26,7 @@ def encode_text(text):
 
 @torch.no_grad()
 def cache():
-    """Encodes the pictures that have no latents yet, so a job that was killed goes on where it stopped."""
+    """Encodes the images that have no latents yet, so a job that was killed goes on where it stopped."""
     buckets = ws.AspectBuckets.for_area(192 * 192, step=32)
     stage = ws.bucket_batched(buckets, batch_size=8, transform=ws.fit_image(output="tensor"))
     with ws.Writer("latents/%06d.tar", max_count=32) as out:
@@ -76,7 +76,7 @@ def train():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     if dist.get_rank() == 0 and not any(Path("pictures").glob("*.tar")):
-        ws.write_shards(sys.argv[1], "pictures/%06d.tar")
+        ws.write_shards(sys.argv[1], "images/%06d.tar")
     dist.barrier()
     cache()
     dist.barrier()  # all ranks have finished their shards

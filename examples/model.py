@@ -1,4 +1,4 @@
-"""The small CNN that the training examples share. It takes pictures of any size."""
+"""The small CNN that the training examples share. It takes images of any size."""
 
 from torch import nn
 

@@ -38,7 +38,7 @@ class Classifier(lightning.LightningModule):
 
     def on_validation_epoch_end(self):
         loss, count = self.trainer.strategy.reduce(self.sums, reduce_op="sum")
-        self.print(f"epoch {self.current_epoch}: loss {loss / count:.4f} on {count:.0f} validation pictures")
+        self.print(f"epoch {self.current_epoch}: loss {loss / count:.4f} on {count:.0f} validation images")
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 3e-3)

@@ -9,4 +9,4 @@ os.makedirs("shards", exist_ok=True)
 with wds.ShardWriter("shards/images-%06d.tar", maxcount=60, verbose=0) as writer:
     for number, (label, image) in enumerate(drawings(480)):
         writer.write({"__key__": f"{number:06d}", "jpg": image, "cls": list(COLOURS).index(label), "txt": label})
-print(f"wrote {writer.total} pictures to shards/images-*.tar")
+print(f"wrote {writer.total} images to shards/images-*.tar")

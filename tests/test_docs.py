@@ -73,7 +73,7 @@ def test_the_multi_node_example_is_killed_and_resumes_exactly(s3, data, tmp_path
     ws.IndexedShards(write_samples(tmp_path / "shards", samples, 2)).sizes()
     for path in (tmp_path / "shards").iterdir():
         s3.put(str(path), f"my-bucket/shards/{path.name}")
-    (tmp_path / "train.py").write_text(blocks(ROOT / "README.md", "python")[1])
+    shutil.copy(ROOT / "examples/train_on_nodes.py", tmp_path / "train.py")
 
     def launch(name):
         (tmp_path / name).mkdir(exist_ok=True)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.xdist_group("examples")
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
-    assert "480 pictures" in run(EXAMPLES / "write_images.py", cwd=folder, warm=True)
+    assert "480 images" in run(EXAMPLES / "write_images.py", cwd=folder, warm=True)
     return folder
 
 
@@ -27,7 +27,7 @@ def falls(output):
 @pytest.mark.parametrize("real", [False, True], ids=["drawings", "photos"])
 def test_demo(tmp_path, real):
     output = run(EXAMPLES / "demo.py", *[shared("data/photos")] if real else [], cwd=tmp_path, warm=True)
-    epochs = re.findall(r"epoch \d: 240 pictures, 240 distinct, .* loss ([\d.]+)", output)
+    epochs = re.findall(r"epoch \d: 240 images, 240 distinct, .* loss ([\d.]+)", output)
     assert len(epochs) == 5 and float(epochs[-1]) < 0.93 * float(epochs[0])
     assert 0 < float(re.search(r"cropped +([\d.]+)%", output)[1]) < 8
     assert Image.open(tmp_path / "shards/demo.png").height > 500
@@ -66,7 +66,7 @@ def test_packed_tokens_train_a_language_model_on_two_ranks(tmp_path):
 
 def test_photos_packed_as_patches_train_a_vit(tmp_path):
     output = run(EXAMPLES / "train_patches.py", shared("data/photos"), cwd=tmp_path, warm=True)
-    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+) on 240 pictures; 9\d% of slots", output)]
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+) on 240 images; 9\d% of slots", output)]
     assert len(losses) == 3 and losses[-1] < 1.5  # guessing among the 5 classes gives 1.61
 
 

@@ -36,4 +36,4 @@ ws.load_audio()
 
 def test_the_command_for_a_missing_extra_installs_all_of_it():
     for extra, packages in extras().items():
-        assert len(packages) == 1 or packages <= set(PACKAGES.get(extra, "").split()), f"mend PACKAGES[{extra!r}]"
+        assert len(packages) == 1 or packages <= set(PACKAGES.get(extra, "").split()), f"fix PACKAGES[{extra!r}]"

@@ -1,18 +1,29 @@
 """Prints the share of its time that a trainer with a fixed step waits for one loader: waiting.py LOADER STEP WHERE."""
 
+import gc
 import json
+import os
 import sys
 import time
 
 import torch
+import urllib3
 
 from . import images
 
 SECONDS = 20
 
 
+def close_connections():
+    """Energon's workers would share those that its S3 client has open, and read each other's answers."""
+    for pool in [each for each in gc.get_objects() if type(each) is urllib3.PoolManager]:
+        pool.clear()
+
+
 def main(name, step, local, where):
     torch.set_num_threads(1)
+    if where.startswith('"msc:'):
+        os.register_at_fork(before=close_connections)
     epoch = getattr(images, name)
     next(epoch(local, 256))  # the imports
     began, batches, waits = time.perf_counter(), epoch(json.loads(where), 256), []

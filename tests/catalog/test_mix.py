@@ -133,7 +133,7 @@ def test_shares_by_length_count_what_is_not_cut_off_in_every_epoch(tmp_path, blo
 
 
 def test_each_part_keeps_its_handler(tmp_path):
-    flawed = [*image_samples(4), {"jpg": b"no picture"}]
+    flawed = [*image_samples(4), {"jpg": b"no image"}]
     paths = {name: write_samples(tmp_path / name, flawed[:count]) for name, count in (("a", 5), ("b", 4), ("c", 5))}
     parts = {name: ws.IndexedShards(paths[name], **{"handler": Collect()} if name == "a" else {}) for name in "abc"}
     batches = ws.mix({name: parts[name] for name in "ab"}).compose(image_stage())

@@ -40,7 +40,7 @@ def test_index_builds_what_a_run_needs_and_reports_damage(tmp_path, capsys, monk
 def test_the_report_is_what_a_run_then_does(plan, shards, tmp_path, monkeypatch):
     BUCKETS.save(tmp_path / "b.json")
     with monkeypatch.context() as patch:
-        patch.setattr(Picture, "__init__", lambda *_: pytest.fail("the dry run decoded a picture"))
+        patch.setattr(Picture, "__init__", lambda *_: pytest.fail("the dry run decoded an image"))
         report = plan(
             *shards, "--buckets", tmp_path / "b.json", "--batch-size=4", "--ranks=3", "--workers=2", "--remainder=pad"
         )

@@ -44,7 +44,7 @@ def write_all(folder):
 
 
 def unlucky(key):
-    return int(key[1:]) % 5 == 3
+    return int(key[1:5]) % 5 == 3
 
 
 def drop(sample):
@@ -62,6 +62,10 @@ def check(sample):
     if sample["jpg"] == b"broken":
         raise RuntimeError("broken")
     return sample
+
+
+def every_row(data):
+    return [*data.rows, *tables.segment_rows(data)]
 
 
 NAMES = {"wds": wds, "drop": drop, "fail": fail, "check": check}
@@ -90,7 +94,8 @@ class Draw(random.Random):
         twice = f"2 * {listed}"  # in a mix, each listing would take its own turns
         urls = self.choice([*[listed, manifest] * 3, *[twice] * alone, f"remote(*{listed})", f"remote({manifest})"])
         block_sizes = self.choices([None, None, None, max(4, self.shape[0] // 3), self.shape[0] - 1], k=2)
-        source = f"ws.IndexedShards({urls}, block_size={block_sizes}[later], handler={handler}, {{}})"
+        cache = "cache=True, " * self.chance(0.3)
+        source = f"ws.IndexedShards({urls}, block_size={block_sizes}[later], handler={handler}, {cache}{{}})"
         rows = [row for row in self.data.rows if row.part == part]
         choices = [
             (".where(lambda row: row.score >= 3, fields=['score'])", lambda row: row.score >= 3),
@@ -99,12 +104,20 @@ class Draw(random.Random):
             (".join(data.folder / 'table.csv', missing='none')", lambda row: True),
             (".join(data.folder / 'table.csv', missing='drop')", lambda row: row.score != 4),
             (".join(data.folder / 'table.csv', missing='none').where('stars > 0')", lambda row: row.score % 4),
+            (".join(ws.IndexedShards(data.others), missing='none')", lambda row: True),
+            (".compute(lambda s: dict(n=len(s['jpg'])), id='n').where('n > 0')", lambda row: True),
             (".split(0.7, 0.3)[0]", lambda row: row.key in self.split(part)),
         ]
         picked = {text[:5]: (text, keeps) for text, keeps in self.sample(choices, self.choice([0, 0, 1, 1, 2]))}
         for text, keeps in picked.values():
             source, rows = source + text, list(filter(keeps, rows))
         return Source(source, {row.key: 1 + (urls == twice) for row in rows})
+
+    def segments(self, handler):
+        urls = self.choice(["data.recordings", "remote(*data.recordings)"])
+        text = f"ws.IndexedShards({urls}, handler={handler}, {{}}).segments(segment_table(data))"
+        times = {row.key: 1 for row in tables.segment_rows(self.data)}
+        return Source(text, times) if self.chance(0.5) else self.mix(f"dict(a={text.format('')})", {"a": times})
 
     def split(self, part):
         return {sample["__key__"] for sample in ws.IndexedShards(getattr(self.data, part)).split(0.7, 0.3)[0]}
@@ -137,6 +150,8 @@ class Draw(random.Random):
         return Source(f"ws.mix({text}, {amounts}, {{}})", times)
 
     def source(self, handler):
+        if self.chance(0.1) and not self.broken:
+            return self.segments(handler)
         if self.chance(0.5):
             return self.groups("a", handler) if self.chance(0.25) else self.shards("a", handler, alone=True)
         parts = {part: self.choice([self.shards, self.shards, self.groups])(part, handler) for part in "ab"}
@@ -186,7 +201,9 @@ class Case:
 
 def draw_case(seed, written, server):
     draw = Draw(seed, written)
-    between = draw.sample([".decode()", ".map(dict)", ".map_dict(cls=int)", ".rename(label='cls')"], draw.randint(0, 1))
+    between = draw.sample(
+        [".decode()", ".decode('pil')", ".map(dict)", ".map_dict(cls=int)", ".rename(label='cls')"], draw.randint(0, 1)
+    )
     loss = draw.choice([None] * 4 + [".map(drop)", ".map(fail)", ".map(fail, handler=wds.ignore_and_continue)"])
     odd = draw.choice([None] * 25 + [".shuffle(10)", ".select(bool)", ".batched(2)", ".slice(5)"])
     between = [".map(check)"] * bool(draw.broken) + [step for step in (loss, odd) if step] + between
@@ -214,7 +231,7 @@ def draw_case(seed, written, server):
     def built(later):
         names = vars(tables) | NAMES | {"remote": remote, "later": later}
         made = {name: eval(text, names) for name, text in texts.items()}
-        line = SourceLine(made["source"], lambda row: source.times.get(row.key, 0))
+        line = SourceLine(made["source"], lambda row: source.times.get(row.key, 0), rows=every_row)
         return Pipeline(draw.data, made["rule"], line, made["stage"], {}, made["between"], lost)
 
     pipeline, changed = built(0), built(later := draw.randrange(2))

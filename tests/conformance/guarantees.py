@@ -165,7 +165,7 @@ def _uses(batches):
 
 
 def imbalance(pipeline, ranks):
-    """Guarantee 3: what the dearest rank spends over the mean, over the epoch."""
+    """Guarantee 3: what the busiest rank spends over the mean, over the epoch."""
     spent = np.array([[pipeline.rule.spent(batch) for batch in rank] for rank in ranks])
     return spent.max(0).sum() / spent.mean(0).sum()
 

@@ -31,7 +31,7 @@ class RuleLine:
     endless: bool = False  # it runs for a number of steps, over the data's end
     streams: bool = True
     at_home: float = 1  # lowers what a source asks
-    balance: float = 1.1  # the most that the dearest rank of a step spends over the mean, on average
+    balance: float = 1.1  # the most that the busiest rank of a step spends over the mean, on average
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ TWO = {"size": {"tokens": ws.Count("input_ids.npy"), "score": ws.Count("json.sco
 buckets = partial(ws.bucket_batched, transform=drawn)
 schedule = partial(ws.multiscale_batched, transform=drawn)
 by_length = partial(buckets, ws.LengthBuckets(), **TOKENS)
-packs = partial(ws.pack_batched, transform=drawn, collate=ws.pack_collate())
+packs = partial(ws.pack_batched, size="input_ids.npy", transform=drawn, collate=ws.pack_collate())
 
 RULES = {
     "batched": RuleLine(partial(ws.batched, 5, transform=drawn), count, 5),
@@ -199,9 +199,13 @@ def segment_rows(data):
     return [row._replace(key=f"{row.key}_{n:04d}") for row in own for n in range((row.score + 2) // 5)]
 
 
-def segmented(data, **options):
+def segment_table(data):
     rows = [{"key": row.key[:-5], "start": int(row.key[-1]), "duration": 0.5} for row in segment_rows(data)]
-    return ws.IndexedShards(data.recordings, **options).segments(pyarrow.Table.from_pylist(rows))
+    return pyarrow.Table.from_pylist(rows)
+
+
+def segmented(data, **options):
+    return ws.IndexedShards(data.recordings, **options).segments(segment_table(data))
 
 
 SOURCES = {

@@ -1,7 +1,6 @@
 """Writes the fixtures of version 2: `python -m tests.formats.write_2`.
 
-It adds what is missing. With `--again` it replaces them all, which is right only while no user can have stored a
-state of this planner. After that, a change to a plan needs a new `PLANNER`, with the old one kept.
+It adds what is missing, and must run on the code of release 0.2.
 """
 
 import functools
@@ -9,7 +8,6 @@ import json
 import os
 import pickle
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -59,8 +57,6 @@ def _behaviour(named):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:] == ["--again"]:
-        shutil.rmtree(OUT)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["WDS_STAGES_CACHE"] = scratch
         main(Path(scratch))

@@ -1,4 +1,4 @@
-"""`fit_image`: evaluation crops, `crop_box`, and several crops of one picture."""
+"""`fit_image`: evaluation crops, `crop_box`, and several crops of one image."""
 
 import io
 import pickle

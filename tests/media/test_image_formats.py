@@ -1,4 +1,4 @@
-"""Pictures as they are really saved, and the optional decoders."""
+"""Images as they are really saved, and the optional decoders."""
 
 import io
 import struct

@@ -20,7 +20,7 @@ CONTAINERS = [("mp4", "libx264"), ("matroska", "libx264"), ("webm", "libvpx"), (
 
 
 def clip(frames=30, size=(48, 64), container="mp4", codec="libx264", rotation=0, picture=None, first=0):
-    """Frame n is flat grey of level 8n, unless a picture is given."""
+    """Frame n is flat grey of level 8n, unless an image is given."""
     out = io.BytesIO()
     with av.open(out, "w", format=container) as file:
         quality = {} if codec == "libvpx" else {"bf": "2", "qmin": "1", "qmax": "2"}

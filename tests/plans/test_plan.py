@@ -23,7 +23,7 @@ class Coin:
 
 
 VIDEO = ws.VideoBuckets.preset("three_scale", max_frames=17)
-KINDS = {  # each with the cost of its dearest sample
+KINDS = {  # each with the cost of its costliest sample
     "aspect": (BUCKETS, 384),
     "video": (VIDEO, 17 * 480 * 720),
     "edges": (LengthBuckets([5, 12, 30]), 60),

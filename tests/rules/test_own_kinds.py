@@ -67,7 +67,7 @@ def test_an_assign_that_would_be_passed_over_is_refused(tmp_path):
 
 
 class ByLot:
-    """A side by lot, among those that fit, and the picture's own orientation."""
+    """A side by lot, among those that fit, and the image's own orientation."""
 
     shapes = ()
 

@@ -213,7 +213,7 @@ def test_the_stage_pickles_with_its_defaults():
         ({"collate": ws.pack_collate}, "call it"),
         ({"collate": ws.dict_collate_and_pad("ids")}, "pack_collate"),
         ({"grid": ws.PatchGrid(max_patches=64)}, "over the capacity"),
-        ({"grid": ws.PatchGrid(max_patches=4), "overlong": "split"}, "cannot cut pictures"),
+        ({"grid": ws.PatchGrid(max_patches=4), "overlong": "split"}, "cannot cut images"),
         ({"grid": ws.PatchGrid(14, max_patches=4), "collate": ws.patch_collate()}, "make them equal"),
     ],
 )

@@ -15,7 +15,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 import wds_stages as ws
 from tests.helpers import real_keys
-from tests.training.architectures import CASES, padded, written
+from tests.huggingface.architectures import CASES, padded, written
 from tests.training.tokens import VOCABULARY, run_jobs, token_data, token_stage, tokens
 from wds_stages.huggingface import ShardTrainer, ShardTrainerMixin
 

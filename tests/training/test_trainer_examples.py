@@ -43,7 +43,7 @@ def test_it_learns_and_a_resumed_run_ends_with_the_same_weights(folder, name):
 
     output, losses, whole = launch()
     assert len(losses) == 3 and losses[-1] < (0.8 if name == "transformers" else 0.5) * losses[0], output
-    assert name != "lightning" or output.count("on 18 validation pictures") == 3
+    assert name != "lightning" or output.count("on 18 validation images") == 3
     # The learning rate falls evenly over the three epochs, whatever the number of ranks.
     assert name != "accelerate" or re.findall(r"lr ([\d.]+)", output) == ["0.0025", "0.0020", "0.0015"]
     shutil.rmtree(folder / "checkpoints")

@@ -22,7 +22,7 @@ _NONE = np.empty(0, np.int64)
 
 
 class Problems(Mapping[int, str]):
-    """Row `rows[i]` has the problem `texts[codes[i]]`. Kept as arrays, since no picture has a length, say."""
+    """Row `rows[i]` has the problem `texts[codes[i]]`. Kept as arrays, since no image has a length, say."""
 
     def __init__(self, rows: Array = _NONE, codes: Array = _NONE, texts: Sequence[str] = ()) -> None:
         self.rows, self.codes, self.texts = rows, codes, texts

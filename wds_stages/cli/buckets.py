@@ -39,9 +39,9 @@ def add_bucket_arguments(parser: argparse.ArgumentParser) -> None:
     add("--min-side", type=int, help="default: half the side of the least area")
     add("--max-side", type=int, help="default: twice the side of the largest area")
     add("--step", type=int, default=64, help="sides are multiples of this (default: 64)")
-    add("--pick", choices=PICKS, help="among the areas that a picture is large enough for (default: largest)")
+    add("--pick", choices=PICKS, help="among the areas that an image is large enough for (default: largest)")
     add("--tier-weights", type=numbers, nargs="+", metavar="W", help="for --pick random: one for each area")
-    add("--no-upscale", action="store_true", help="as kohya's bucket_no_upscale: pictures keep their size, or shrink")
+    add("--no-upscale", action="store_true", help="as kohya's bucket_no_upscale: images keep their size, or shrink")
     add("--fps", type=float, help="for video: count frames at this rate")
     add("--pad-multiple", type=int, default=1, help="for lengths")
 

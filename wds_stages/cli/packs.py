@@ -34,7 +34,7 @@ def add_pack_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--rows", type=int, help="in a batch, on one rank (default: 1)")
     add("--max-samples", type=int, help="the most in a row")
-    add("--max-patches", type=int, help="packs pictures, as at most so many patches each")
+    add("--max-patches", type=int, help="packs images, as at most so many patches each")
     add("--min-patches", type=int)
     add("--patch", type=int, help="its side in pixels (default: 16)")
     add("--merge", type=int, help="a grid's sides are multiples of this")
@@ -58,7 +58,7 @@ def refuse_stray_options(arguments: argparse.Namespace) -> None:
     for name, instead in _REPLACED.items():
         refuse((name,), f"is not for --pack, which goes by {instead}")
     if "max_patches" not in given:
-        refuse(_FOR_GRIDS, "is for pictures as patches; add --max-patches")
+        refuse(_FOR_GRIDS, "is for images as patches; add --max-patches")
 
 
 def pack_stage(arguments: argparse.Namespace) -> Stage:

@@ -88,7 +88,7 @@ def explain(error: Exception, failed: str) -> str:
     """Any error, as a Problem's text. `failed` is like "cannot be measured"."""
     if isinstance(error, Problem):
         return error.text
-    return f"{failed} ({type(error).__name__}: {error}); mend or remove it"
+    return f"{failed} ({type(error).__name__}: {error}); fix or remove it"
 
 
 def unreadable(what: str, head: bytes) -> Problem:

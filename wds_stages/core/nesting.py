@@ -28,7 +28,7 @@ def deeper_than(value: Any, most: int) -> bool:
 
 
 def are_flat(samples: Iterable[Any]) -> bool:
-    """Whether all are dicts that hold no dict, list or tuple. For many samples it is quicker than checking each."""
+    """Whether all are dicts that hold no dict, list or tuple. For many samples it is faster than checking each."""
     try:
         return _NESTING.isdisjoint(map(type, itertools.chain.from_iterable(map(dict.values, samples))))
     except TypeError:

@@ -39,7 +39,7 @@ def launches() -> list[Launch]:
         if rank is None or size is None:
             continue
         if rank >= size:
-            raise ValueError(f"{rank_name} is {rank}, which is not below {size_name}, {size}; mend the job's script")
+            raise ValueError(f"{rank_name} is {rank}, which is not below {size_name}, {size}; fix the job's script")
         found.append(Launch(rank, size, size_name))
     return found
 

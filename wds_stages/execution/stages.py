@@ -299,7 +299,7 @@ def multigrid_batched(
 
 @dataclass(frozen=True)
 class _OnGrid:
-    """Where `size=` gave only a length, measures the picture for the transform."""
+    """Where `size=` gave only a length, measures the image for the transform."""
 
     transform: Transform
     grid: PatchGrid
@@ -338,7 +338,7 @@ def pack_batched(
         capacity: with named axes in `size`, that of the first, or a dict. Ranks are balanced on every axis, and at
             each step all or none of them have a sample that is not 0 on it.
         max_samples: the most in a row.
-        grid: packs pictures, whose length is then their count of patches, or a greater one that `size` gives.
+        grid: packs images, whose length is then their count of patches, or a greater one that `size` gives.
         overlong: what becomes of a sample over the capacity: "error" (to the handler), "truncate", "window" (a
             fresh one in each epoch) or "split". All but the first add `__span__`, each sample's (start, stop).
         cost: of one sample, from `Shape(length=...)`; by default its length squared. A plan balances the ranks by it.
@@ -370,7 +370,7 @@ def pack_batched(
     if cost is not None:
         function("cost", cost)
     named = _field_named(size)
-    # With a grid, whether `size=` gives the length, and not only the picture.
+    # With a grid, whether `size=` gives the length, and not only the image.
     stated = (
         isinstance(size, Length)
         or callable(size)

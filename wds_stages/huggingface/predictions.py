@@ -36,7 +36,7 @@ class BatchOutput(NamedTuple):
     def of(cls, batch: Mapping[str, Any], inputs: Inputs, loss: Any, outputs: Outputs) -> BatchOutput:
         size = len(batch["__real__"])
         names = [(batch["__url__"][at], batch["__key__"][at]) for at in inputs.samples]
-        # Packed tokens have outputs by row, and packed pictures may have them by sample.
+        # Packed tokens have outputs by row, and packed images may have them by sample.
         by_row = inputs.packed and getattr(outputs.label_ids, "ndim", 2) > 1
         if by_row:
             given = (inputs.keywords.get("input_ids"), *inputs.keywords.values())

@@ -19,9 +19,9 @@ from .kind import extension as extension
 from .video.kind import Video
 
 IMAGE, AUDIO, VIDEO, ARRAY = Images(), Audio(), Video(), Arrays()
-# The first whose magic matches wins: AVIF pictures, M4A sound and MP4 clips share a container.
+# The first whose magic matches wins: AVIF images, M4A sound and MP4 clips share a container.
 KINDS: tuple[Kind, ...] = (IMAGE, AUDIO, VIDEO, ARRAY)
-# An array's ending does not tell: the file may hold one number, or a picture, or no array at all.
+# An array's ending does not tell: the file may hold one number, or an image, or no array at all.
 BY_ENDING = {ending: kind for kind in KINDS if kind.measures for ending in kind.endings}
 # The kind that a field's ending suggests, arrays included.
 NAMED = {ending: kind for kind in KINDS for ending in kind.endings}

@@ -138,8 +138,8 @@ class BlockCourse:
         plan, dropped, last = None, 0, legs[-1]
         try:
             if len(population):
-                plan = plan_of(last, self.rule)
-                plan, dropped = plan if len(plan) else None, plan.dropped  # its only step may have been spare
+                made = plan_of(last, self.rule)
+                plan, dropped = made if len(made) else None, made.dropped  # its only step may have been spare
             if plan is not None:
                 legs[-1] = checked(last, plan.checksum(), last.steps < len(plan))
         except NothingLeftError as error:
@@ -150,7 +150,9 @@ class BlockCourse:
             dropped = error.dropped
         if plan is None:
             checked(last, 0, not last.steps)
-        if several and len(legs) == 1 and (0 if plan is None else len(plan)) != counts[block] + last.spare:
+        # A leg with a checksum was compared when it began, under the settings that it had then.
+        new = len(legs) == 1 and last.plan is None
+        if several and new and (0 if plan is None else len(plan)) != counts[block] + last.spare:
             raise self.blocks.miscounted(epoch)
         return _Planned(legs, first, done, population, plan, dropped)
 

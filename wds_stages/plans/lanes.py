@@ -133,7 +133,7 @@ def _parts_even(order: Array, ranks: Array, edges: Array, world_size: int, rng: 
 
 
 def _sorted(ranks: Array, times: Array, world_size: int) -> Homes:
-    """One sort of packed keys (rank, time, place) is several times quicker than an argsort."""
+    """One sort of packed keys (rank, time, place) is several times faster than an argsort."""
     count = len(ranks)
     place_bits = count.bit_length()
     time_bits = min(40, 63 - place_bits - world_size.bit_length())

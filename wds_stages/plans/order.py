@@ -31,7 +31,7 @@ def shuffle_parts(places: Array, parts: Array, rng: np.random.Generator) -> Arra
     breaks = np.zeros(len(places) + 1, bool)
     breaks[1:-1] = window[1:] != window[:-1]
     breaks[np.cumsum(parts)] = True
-    # One sort of packed keys is several times quicker than an argsort: segment, random bits, place in window.
+    # One sort of packed keys is several times faster than an argsort: segment, random bits, place in window.
     keys = np.cumsum(breaks[:-1], dtype=np.uint64)
     keys <<= np.uint64(32)
     low = rng.integers(1 << (32 - _WINDOW_BITS), size=len(places), dtype=np.uint32)

@@ -155,7 +155,7 @@ def _repacked(
 
 
 def _divided(patterns: list[Pattern], costs: list[float], more: int) -> list[Pattern]:
-    """Makes `more` rows by halving the dearest, so that no rank is left without one while samples remain."""
+    """Makes `more` rows by halving the costliest, so that no rank is left without one while samples remain."""
     if not more:
         return patterns
 
@@ -198,7 +198,7 @@ def _in_steps(layers: Array, spans: Array, rows: int, rng: np.random.Generator |
 
 
 def _balanced(steps: Array, costs: Array, rng: np.random.Generator | None) -> Array:
-    """Takes a step's layers from the most uneven on, and gives each one's dearest row to the least loaded rank."""
+    """Takes a step's layers from the most uneven on, and gives each one's costliest row to the least loaded rank."""
     steps = np.take_along_axis(steps, np.argsort(-costs[steps], axis=2, kind="stable"), 2)
     uneven = costs[steps[:, :, 0]] - costs[steps[:, :, -1]]
     turns = np.argsort(-uneven, axis=1, kind="stable")
@@ -240,7 +240,7 @@ def dealt(classes: Array, slots: Array, batches: Array, kinds: int, local: bool)
 
 
 def sorted_places(groups: Array) -> tuple[Array, Array]:
-    """The groups in order, and the place that each came from. Packed keys sort quicker than an argsort does."""
+    """The groups in order, and the place that each came from. Packed keys sort faster than an argsort does."""
     place_bits = len(groups).bit_length()
     groups <<= place_bits
     groups |= np.arange(len(groups))

@@ -50,7 +50,7 @@ class Overlong:
         if self._too_many(length):
             return (
                 f"is {describe_length(length)} long, which is over {MOST_PIECES:,} pieces of {self.most:.10g}; "
-                "mend its size, or cut it into parts when you write it"
+                "fix its size, or cut it into parts when you write it"
             )
         return (
             f"is {describe_length(length)} long, over the {self.argument} of {self.most:.10g}; raise that, or pass "

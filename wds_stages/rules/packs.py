@@ -57,7 +57,7 @@ class PackRule(Rule):
         if not isinstance(self.grid, PatchGrid):
             raise TypeError(f"grid must be a PatchGrid, as in PatchGrid(16, max_patches=1024), not {self.grid!r}")
         if self.overlong.cuts:
-            raise ValueError("overlong cannot cut pictures; leave it out, and lower the grid's max_patches")
+            raise ValueError("overlong cannot cut images; leave it out, and lower the grid's max_patches")
         if self.grid.max_patches > self.capacity:
             raise ValueError(
                 f"the grid's max_patches, {self.grid.max_patches}, is over the capacity of {self.capacity}"
@@ -220,7 +220,7 @@ class PackRule(Rule):
                 report.padded > 0.1 and self.max_samples != 1,
                 f"much is padding; raise {'max_samples' if self.max_samples else 'the capacity'}, or use fewer ranks",
             ),
-            (report.balance > 1.1, "ranks often wait for the dearest; use more rows in a batch, or fewer ranks"),
+            (report.balance > 1.1, "ranks often wait for the costliest; use more rows in a batch, or fewer ranks"),
         ]
         return [text for wasteful, text in checks if wasteful]
 

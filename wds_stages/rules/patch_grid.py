@@ -1,4 +1,4 @@
-"""Gives each picture a grid of patches with its own aspect ratio."""
+"""Gives each image a grid of patches with its own aspect ratio."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ _LEAST_SCALE, _MOST_SCALE, _HALVINGS = 1e-5 / 10, 100.0, 24
 
 @dataclass(frozen=True)
 class PatchGrid:
-    """For `pack_batched(grid=...)`: scales a picture to at most `max_patches` patches of `patch` pixels.
+    """For `pack_batched(grid=...)`: scales an image to at most `max_patches` patches of `patch` pixels.
 
-    `rule="siglip2"` scales every picture, up or down, to the most patches that fit. `"qwen2vl"` keeps a
-    picture's size unless it has more than `max_patches` or fewer than `min_patches`. Both give the grids of
+    `rule="siglip2"` scales every image, up or down, to the most patches that fit. `"qwen2vl"` keeps a
+    image's size unless it has more than `max_patches` or fewer than `min_patches`. Both give the grids of
     transformers' processors. Sides are multiples of `merge` patches; all counts are of patches before merging.
 
     >>> PatchGrid(16, max_patches=256).assign(Shape(height=480, width=640))
@@ -48,7 +48,7 @@ class PatchGrid:
         return f"PatchGrid(patch={self.patch}, {limits}, merge={self.merge}, rule='{self.rule}')"
 
     def assign(self, size: Shape, rng: np.random.Generator | None = None) -> Shape:
-        """The height and width in pixels that a picture of this size is scaled to; the length counts its patches."""
+        """The height and width in pixels that an image of this size is scaled to; the length counts its patches."""
         return _assigned(self, *as_shape("size", size).hw)
 
     def grids(self, height: Any, width: Any) -> tuple[Any, Any]:

@@ -179,13 +179,13 @@ class PooledRule(Rule):
         fewer = "" if by_cost else 'sync="cost", '
         checks = [
             (report.cropped > 0.08, "much is cropped; use more buckets, a finer step, or AspectBuckets.fit"),
-            (report.upscaled > 0.25, "many pictures are upscaled; lower the area, or give several areas"),
+            (report.upscaled > 0.25, "many images are upscaled; lower the area, or give several areas"),
             (
                 report.padded > 0.1,
                 "much is padding; leave LengthBuckets to find its own boundaries, or lower the budget",
             ),
             (by_cost and repeats, 'many samples are repeats; use remainder="partial"'),
-            (report.balance > 1.1, "ranks often wait for the dearest; use a budget, fewer buckets or fewer ranks"),
+            (report.balance > 1.1, "ranks often wait for the costliest; use a budget, fewer buckets or fewer ranks"),
             (
                 report.empty > 0.15,
                 f"batches are {report.empty:.0%} empty; use {fewer}fewer buckets, fewer ranks or a smaller batch",

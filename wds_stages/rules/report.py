@@ -36,13 +36,13 @@ class Report:
     num_workers: int
     steps: int
     with_epoch: int  # for each worker of a streamed pipeline
-    cropped: float  # the mean share of a picture
+    cropped: float  # the mean share of an image
     padded: float  # of the batches' length
     upscaled: float  # of the samples
     repeated: float  # repeats over real samples
     dropped: int
     skipped: int
-    balance: float  # the dearest rank's cost over the mean, averaged over steps
+    balance: float  # the busiest rank's cost over the mean, averaged over steps
     buckets: list[BucketRow]
     advice: list[str] = field(default_factory=list)
     blocks: int = 1  # with several, the buckets, the waste and the counts dropped and skipped are one block's
@@ -90,7 +90,7 @@ class Report:
             **packed,
             "with_epoch": f"{self.with_epoch:,} if streamed with {self.num_workers} worker(s)",
             **{name: f"{getattr(self, name):.2%}" for name in ("cropped", "padded", "upscaled", "repeated")},
-            "balance": f"{self.balance:.3f} (the dearest rank over the mean)",
+            "balance": f"{self.balance:.3f} (the busiest rank over the mean)",
         }
         for name, axis in self.axes.items():
             padded = "" if axis["padded"] is None else f"{axis['padded']:.2%} padded, "

@@ -31,7 +31,7 @@ NO_SIZE = "has a size that is not a number above zero; remove it"
 class Rule(ABC):
     """Which samples may share a batch. A rule is a frozen dataclass with a `remainder`.
 
-    A new kind needs the four abstract methods. The others have defaults that are right, if not the quickest.
+    A new kind needs the four abstract methods. The others have defaults that are right, if not the fastest.
     """
 
     remainder: str

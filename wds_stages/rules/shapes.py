@@ -41,7 +41,7 @@ class ShapeRule(PooledRule):
             )
         shapes = [Shape(*shape) for shape in getattr(self.buckets, "shapes", ())]
         too_dear = [shape for shape in shapes if not self.capacity.count(shape)]
-        # Clips may all be too short to reach the dearest shapes, so those fail by sample instead.
+        # Clips may all be too short to reach the costliest shapes, so those fail by sample instead.
         stills = measures(self.buckets) == "picture" and all(shape.length == 1 for shape in shapes)
         if too_dear and (stills or too_dear == shapes):
             raise ValueError(f"a bucket {self.capacity.over_budget(too_dear[0])}, which counts pixels")
@@ -109,7 +109,7 @@ class ShapeRule(PooledRule):
             warn_of_rare_shapes(counts, pools.batch_sizes, plan.world_size, len(plan))
 
 
-# Stands for the shape of a picture that has none, so that its row is refused when it is planned.
+# Stands for the shape of an image that has none, so that its row is refused when it is planned.
 _NOWHERE = Shape(1, 1)
 
 
@@ -128,12 +128,12 @@ class EveryTierRule(ShapeRule):
             )
 
     def items(self, population: Population) -> Population:
-        """Two pictures that are offered [3, 9] and [4, -1] become three rows, of the shapes 3, 9 and 4."""
+        """Two images that are offered [3, 9] and [4, -1] become three rows, of the shapes 3, 9 and 4."""
         sizes = population.member_sizes()
         sizes.require("picture", type(self.buckets).__name__)
         valid = sizes.valid()
         found, shapes = self.buckets.offers(sizes.take(valid))
-        offers = np.full((len(sizes), found.shape[1]), -1, np.int32)  # pictures × tiers
+        offers = np.full((len(sizes), found.shape[1]), -1, np.int32)  # images × tiers
         offers[valid] = found
         placeless = (offers < 0).all(1)
         offers[placeless, 0] = len(shapes) + valid[placeless]
@@ -149,9 +149,9 @@ class EveryTierRule(ShapeRule):
         return Assigned(labels - 1, shapes[1:], dict.fromkeys(np.flatnonzero(labels == 0).tolist(), why))
 
     def mean_batch(self, sizes: Sizes | None) -> Fraction:
-        """In pictures, each of which takes a place in several batches."""
+        """In images, each of which takes a place in several batches."""
         if sizes is None:
-            raise ValueError('with pick="all" a picture comes several times, so pass sizes=: the Sizes of your data')
+            raise ValueError('with pick="all" an image comes several times, so pass sizes=: the Sizes of your data')
         return Rule.mean_batch(self, sizes)
 
     def uses(self, size: Shape) -> Sequence[tuple[Use, Shape]]:

@@ -35,7 +35,7 @@ class AxisWaste(NamedTuple):
 
 class Waste(NamedTuple):
     costs: Array  # steps × ranks
-    cropped: float = 0.0  # the mean share of a picture
+    cropped: float = 0.0  # the mean share of an image
     padded: float = 0.0  # of the batches' length
     upscaled: float = 0.0  # of the samples
     packing: Packing | None = None

@@ -17,7 +17,7 @@ from ..media.needs import IGNORED, LOSS_MASKS
 from .axis import Axis
 from .fields import Field, Path, arrays_of, cut, length_at, locate, segment_of, shape_at, stored_mask, value_at
 
-# By transformers' convention these are a sample's pictures and sound, for which its tokens hold placeholders.
+# By transformers' convention these are a sample's images and sound, for which its tokens hold placeholders.
 _MEDIA = ("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw", "input_features", "input_values")
 _TARGETS = ("labels", "decoder_input_ids")
 

@@ -395,7 +395,7 @@ def given_size(given: Any, measures: Measures) -> Shape:
 
 
 def _lacks_length(given: Any, size: Shape) -> bool:
-    """A pair, or `Shape(n)`, whose n is a height. A picture of one frame has a width too."""
+    """A pair, or `Shape(n)`, whose n is a height. An image of one frame has a width too."""
     if size.length != 1:
         return False
     if isinstance(given, Mapping):

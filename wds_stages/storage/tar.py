@@ -35,7 +35,7 @@ def header_sum(block: bytes) -> int | None:
         stated = int(block[148:156].rstrip(b"\0 "), 8)
     except ValueError:
         return None
-    # Adler-32 starts with the sum of the bytes, modulo 65521, and is far quicker than sum().
+    # Adler-32 starts with the sum of the bytes, modulo 65521, and is far faster than sum().
     actual = adler32(block, 256) - adler32(block[148:156], 0) & 0xFFFF
     if actual == stated:
         return stated

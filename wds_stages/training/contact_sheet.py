@@ -16,7 +16,7 @@ _MARGIN, _CAPTION, _GAP = 10, 22, 4
 def contact_sheet(
     batches: Iterable[Mapping[str, Any]], *, key: str = "image", width: int = 1400, row_height: int = 150
 ) -> Image.Image:
-    """A picture of a stage's batches at one scale, each under its shape. Repeats are faded.
+    """An image of a stage's batches at one scale, each under its shape. Repeats are faded.
 
     contact_sheet(itertools.islice(loader, 6)).save("batches.png")
     """

@@ -183,7 +183,7 @@ def _converted(batch: Any) -> Any:
 
 
 class _Inline:
-    """A tensor that travels in the pickle. For a small one, that is quicker than shared memory."""
+    """A tensor that travels in the pickle. For a small one, that is faster than shared memory."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._arguments = tensor.reshape(-1).contiguous().view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape)

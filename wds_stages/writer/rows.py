@@ -60,7 +60,7 @@ def _arrow_rows(tables: Iterable[Any], name: str) -> Iterator[Row]:
     types, number = need("pyarrow", "tables").types, 0
 
     def values(column: Any) -> Any:
-        # Tokens stay in NumPy, many times quicker than as Python's numbers.
+        # Tokens stay in NumPy, many times faster than as Python's numbers.
         is_list = types.is_list(column.type) or types.is_large_list(column.type)
         if is_list and types.is_integer(column.type.value_type) and not column.values.null_count:
             return column.to_numpy(zero_copy_only=False)

@@ -114,7 +114,7 @@ class Adding(Wrapper):
         if measure.empty:  # a value that is missing has been made 0 too
             listed, zeros = values.tolist(), np.flatnonzero(lengths == 0)
             good[zeros] = [listed[row] in (0, []) for row in zeros.tolist()]
-        text = f"has no size above zero in {' and '.join(map(repr, paths.values()))}; mend that, or filter with where()"
+        text = f"has no size above zero in {' and '.join(map(repr, paths.values()))}; fix that, or filter with where()"
         problems = dict.fromkeys(np.flatnonzero(~good).tolist(), text) | problems
         sized, lengths = np.where(good[:, None], sized, 1).astype(np.int32), np.where(good, lengths, 1)
         return SizeColumn(sized, lengths, Problems.of(problems))

@@ -67,7 +67,7 @@ class BlockColumns:
         return self.source.split_keys(self._cut)
 
     def shapes(self) -> list[Numbers]:
-        """Height, width and length, where a sample with no picture is 1 by 1."""
+        """Height, width and length, where a sample with no image is 1 by 1."""
         return [Numbers(self._size("height").numbers), Numbers(self._size("width").numbers), self._size("length")]
 
     def key_and_url(self, row: int) -> tuple[str, str]:

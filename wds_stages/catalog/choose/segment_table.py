@@ -93,7 +93,7 @@ class SegmentTable:
                 ):
                     why = values.problems.get(row) or f"has {str(own)[:80]} at {path!r}, which is no list of dicts"
                     raise ValueError(
-                        f"sample {sample_name(*rows.key_and_url(row))} {why}; mend it, or leave it out with where()"
+                        f"sample {sample_name(*rows.key_and_url(row))} {why}; fix it, or leave it out with where()"
                     )
                 entries += own
                 numbers += [number] * len(own)

@@ -94,7 +94,7 @@ class Manifest:
         return [resolve(path, self._origin) for path in self.of_all("path")]
 
     def stored_shards(self) -> Array:
-        """The shards' numbers, in the order in which they are quickest to read."""
+        """The shards' numbers, in the order in which they are fastest to read."""
         return self._starts.argsort(kind="stable")
 
     def holds(self, column: Column) -> bool:

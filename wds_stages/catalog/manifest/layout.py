@@ -55,7 +55,7 @@ def columns_of(described: Mapping[str, Any]) -> Iterator[Column]:
 
 
 def to_arrays(described: Mapping[str, Any], columns: Iterable[Any], rows: int) -> dict[str, Any]:
-    """A part that says nothing, such as the frames of still pictures, is left out."""
+    """A part that says nothing, such as the frames of still images, is left out."""
     pa, arrays = pyarrow(), {}
     for entry, column in zip(described.values(), columns):
         parts, codes = entry["parts"], column.problems.all_codes(rows)

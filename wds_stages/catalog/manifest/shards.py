@@ -176,7 +176,7 @@ class ManifestShards(ShardList):
 
 
 def _either(picture: SizeColumn, length: SizeColumn) -> SizeColumn | None:
-    """The sizes of media of any kind, where the samples are all pictures, all sound or tokens, or all clips."""
+    """The sizes of media of any kind, where the samples are all images, all sound or tokens, or all clips."""
     rows = len(picture.lengths)
     for column, other in ((picture, length), (length, picture)):
         if len(other.problems) == rows:

@@ -138,7 +138,7 @@ def _bear_out(measure: Measure, sample: Mapping[str, Any]) -> None:
         try:
             shown = Measure(measures="picture")(sample)
         except Problem:
-            return  # there is no one picture to compare with
+            return  # there is no one image to compare with
         if shown.hw != size.hw:
             raise Problem(
                 f"is {shown.height}x{shown.width}, but is said to be {size.height}x{size.width}; correct that"

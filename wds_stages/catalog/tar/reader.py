@@ -98,7 +98,7 @@ class OpenShard:
         self._in_parts: dict[int, dict[str, Any]] = {}
         self._in_place = entry.plain and self.shard.path is not None
         self._version, self._trusted, self._refuted = entry.stamp["version"], self._in_place, False
-        # Indexing a memoryview is several times quicker than indexing an array.
+        # Indexing a memoryview is several times faster than indexing an array.
         self._views = [index.arrays[n].data for n in ("keys", "key_bounds", "bounds", "fields", "offsets", "sizes")]
         self._marks, self._sums = index.arrays["marks"].data, getattr(index.arrays.get("sums"), "data", None)
 

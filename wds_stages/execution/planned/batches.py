@@ -46,7 +46,7 @@ class PlannedBatches:
         self._all_at_once = not (self._own_pipes or self._transforming.transform)
         needs, steps = needs_of(stage.transform), [*before, *(pipe for leaf in source.leaves() for pipe in leaf.pipes)]
         self._played = [each for each in needs.decodes if each.kind != "image"]
-        # The user's own code must get bytes. And a recording of one or two pieces is quicker to read whole.
+        # The user's own code must get bytes. And a recording of one or two pieces is faster to read whole.
         ours = self._played and not needs.opaque and not any(map(maps_values, steps)) and not any(map(is_decode, steps))
         self.parts_above = 2 * stage.rule.cutting.most if ours and stage.rule.cutting else math.inf
 
@@ -231,7 +231,7 @@ class PlannedBatches:
         return self._source.stand_ins()
 
     def _frame_for(self, sample: Any, frame: Frame) -> tuple[Frame, Use]:
-        """For a batch of repeats of this sample, or of its first piece. A picture takes the failed batch's shape."""
+        """For a batch of repeats of this sample, or of its first piece. An image takes the failed batch's shape."""
         if (axis := self._axis) is None or (axis.column.measures != "length" and frame.rows is None):
             return frame._replace(notes=None), ONCE
         use, size = self._rule.uses(axis.measure(sample))[0]

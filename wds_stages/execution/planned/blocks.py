@@ -192,7 +192,7 @@ class SourceBlocks:
         def counted() -> list[Tally]:
             tallies = self._kept(epoch).gather(lambda block: self._tally(block, epoch))
             if not any(tally["members"][0] for tally in tallies) and not self.may_be_empty:
-                raise self._none_left(f"{_LOOSEN}, or mend what the handler was told of")
+                raise self._none_left(f"{_LOOSEN}, or fix what the handler was told of")
             return tallies
 
         if self.recipe.blocks == 1:

@@ -1,4 +1,4 @@
-"""Arrays, tensors and `.npy` bytes: their shapes, and which axes are a picture's."""
+"""Arrays, tensors and `.npy` bytes: their shapes, and which axes are an image's."""
 
 from __future__ import annotations
 

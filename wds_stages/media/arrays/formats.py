@@ -108,7 +108,7 @@ def worth_opening(name: Any, value: Any) -> bool:
 
 
 def outline(name: Any, value: Any) -> Any:
-    """A field's outline. Any other value, such as an encoded picture or what is decoded already, stays as it is."""
+    """A field's outline. Any other value, such as an encoded image or what is decoded already, stays as it is."""
     if not isinstance(value, (bytes, FileSlice)):
         return value
     if is_npy(value):

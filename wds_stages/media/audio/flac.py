@@ -198,9 +198,13 @@ class Flac(Recording):
         # The number is coded as UTF-8 is. It counts frames, or samples where the frames differ in length.
         ones = 8 - (head[4] ^ 0xFF).bit_length()
         stop = 4 + max(1, ones)
-        number = functools.reduce(lambda n, byte: n << 6 | byte & 63, head[5:stop], head[4] & 0x7F >> ones)
+        number, crc = head[4] & 0x7F >> ones, 0
+        for byte in head[5:stop]:
+            number = number << 6 | byte & 63
         stop += _BLOCK_BYTES.get(head[2] >> 4, 0) + _RATE_BYTES.get(head[2] & 15, 0) + 1
-        if stop > len(head) or functools.reduce(lambda crc, byte: _CRC[crc ^ byte], head[:stop], 0):
+        for byte in head[:stop]:
+            crc = _CRC[crc ^ byte]
+        if crc or stop > len(head):
             return None
         sample = number if head[1] & 1 else number * self._block
         return sample if sample < self.count else None

@@ -21,7 +21,7 @@ from ..needs import Decodes, Needs
 from .decode import open_recording, read_part, sample_at
 from .recording import SLACK_SECONDS
 
-# Sound that was taken out of a video may end this many seconds before its picture.
+# Sound that was taken out of a video may end this many seconds before its image.
 _MAY_END_EARLY = 0.5
 
 
@@ -45,7 +45,7 @@ class LoadAudio(Made):
         if isinstance(stop, float):  # a span in whole numbers is of tokens or frames
             if stop > duration + SLACK_SECONDS and start >= duration:
                 raise Problem(
-                    f"is {round(duration, 3)} s long, but its stated size has a part from {start} s; mend that"
+                    f"is {round(duration, 3)} s long, but its stated size has a part from {start} s; fix that"
                 )
         elif isinstance(shape.length, float):
             if duration > shape.length + SLACK_SECONDS:

@@ -94,7 +94,7 @@ def stack(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     if not tensors[0].is_cpu or any(tensor.requires_grad for tensor in tensors):
         return torch.stack(list(tensors))
     batch = empty_batch((len(tensors), *tensors[0].shape), promoted(tensor.dtype for tensor in tensors))
-    if batch.dtype == torch.uint8:  # NumPy is quicker at turning interleaved pixels into planes
+    if batch.dtype == torch.uint8:  # NumPy is faster at turning interleaved pixels into planes
         rows = batch.numpy()
         for at, tensor in enumerate(tensors):
             copy_planes(rows[at, ...], tensor.numpy())

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-# From this size on, a tensor goes from a worker through shared memory. Below it, a pipe is quicker.
+# From this size on, a tensor goes from a worker through shared memory. Below it, a pipe is faster.
 SHARED_BYTES = 1 << 16
 _HEADER = 64  # bytes
 _RETURNED, _MAPPED, _RETIRED = range(3)

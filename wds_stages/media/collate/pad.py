@@ -94,7 +94,7 @@ class PadCollate(Made):
     def _copy(self, places: Any, rows: list[Sequential], axes: int, fill: float) -> None:
         """Fills a batch, whose padded `axes` come first, as they do in the rows."""
         sides = places.shape[1 : axes + 1]
-        # NumPy is several times quicker than torch on small slices.
+        # NumPy is several times faster than torch on small slices.
         if places.dtype != torch.bfloat16 and all(type(row) is np.ndarray for row in rows):
             places = places.numpy()
         else:
@@ -135,7 +135,7 @@ class PadCollate(Made):
             for row, own in zip(long[:, :: -1 if self.left else 1], lengths.tolist()):
                 row[:own], row[own:] = True, False
             return long
-        narrow = np.min_scalar_type(length)  # which compares several times quicker
+        narrow = np.min_scalar_type(length)  # which compares several times faster
         places = np.arange(length, dtype=narrow)[:: -1 if self.left else 1]
         mask: Array = places < lengths.astype(narrow)[:, None]
         return mask

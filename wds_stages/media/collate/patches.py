@@ -1,4 +1,4 @@
-"""Collates rows of pictures as patches."""
+"""Collates rows of images as patches."""
 
 from __future__ import annotations
 
@@ -55,12 +55,12 @@ class PatchCollate(Made):
         """Height × width × 3."""
         value = sample.get(self.key)
         if not isinstance(value, (Image.Image, np.ndarray, torch.Tensor)):
-            problem = f"has no decoded picture under {self.key!r}"
+            problem = f"has no decoded image under {self.key!r}"
             raise bad_sample(sample, f'{problem}; pass transform=fit_image(crop="none", key={self.key!r})')
         pixels: Array = np.asarray(value.convert("RGB")) if isinstance(value, Image.Image) else as_frames(value)[0]
         height, width, channels = pixels.shape
         if pixels.dtype != np.uint8 or channels != 3:
-            problem = f"has a picture of {pixels.dtype} with {channels} channel(s)"
+            problem = f"has an image of {pixels.dtype} with {channels} channel(s)"
             raise bad_sample(sample, f"{problem}; keep it in uint8 RGB, and normalise the patches")
         if height % self.patch or width % self.patch:
             problem = f"is {height}×{width}, which patches of {self.patch} do not divide"
@@ -70,10 +70,10 @@ class PatchCollate(Made):
 
 @factory
 def patch_collate(patch: int = 16, *, key: str = "image") -> PatchCollate:
-    """A collate for `pack_batched` that cuts the pictures under `key` into patches, as timm's NaFlex models take them.
+    """A collate for `pack_batched` that cuts the images under `key` into patches, as timm's NaFlex models take them.
 
     It gives `patches` (rows, capacity, patch·patch·3) in uint8, each patch by row, column and colour;
-    `patch_coord` (rows, capacity, 2), a patch's row and column in its picture; `patch_valid`; `seq_idx`, a
+    `patch_coord` (rows, capacity, 2), a patch's row and column in its image; `patch_valid`; `seq_idx`, a
     patch's sample, counted through the batch, and −1 on padding; and `spatial_shapes` (samples, 2), in patches.
 
         pack_batched(1024, rows=32, max_samples=1, grid=PatchGrid(16, max_patches=1024), collate=patch_collate(16))

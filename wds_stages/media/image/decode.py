@@ -1,6 +1,6 @@
 """Decodes an image to the RGB that a viewer shows, at no more pixels than are needed.
 
-Plain files go to decoders that are quicker than Pillow and give the same pixels. Each gives None for what it does
+Plain files go to decoders that are faster than Pillow and give the same pixels. Each gives None for what it does
 not take, or if its library is not installed. They refuse harmless flaws too, so Pillow has the last word.
 """
 
@@ -33,7 +33,7 @@ _OVERSHOOT = 64
 
 def check_pixels(height: int, width: int) -> None:
     if height * width > limit("image_pixels"):
-        raise Problem(f"has a picture of {height}x{width} pixels, {past('image_pixels')}")
+        raise Problem(f"has an image of {height}x{width} pixels, {past('image_pixels')}")
 
 
 class Picture:
@@ -100,7 +100,7 @@ def _image_rgb(image: Image.Image) -> Array:
         front, image = image.convert("RGBA"), Image.new("RGB", image.size, "white")
         image.paste(front, mask=front)
     image = image if image.mode == "RGB" else image.convert("RGB")
-    # Pillow holds four bytes a pixel, which are also quicker to scale than three.
+    # Pillow holds four bytes a pixel, which are also faster to scale than three.
     return np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(image.height, image.width, 4)
 
 
@@ -164,7 +164,7 @@ def _webp(data: bytes, header: ImageHeader, rows: int, columns: int) -> Pixels |
     return None
 
 
-# By `ImageHeader.plain`. Each is told the least rows and columns that the whole picture may be reduced to.
+# By `ImageHeader.plain`. Each is told the least rows and columns that the whole image may be reduced to.
 DECODERS: dict[str, Callable[[bytes, ImageHeader, int, int], Pixels | None]] = {
     "jpeg": _jpeg,
     "png": _png,

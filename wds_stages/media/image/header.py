@@ -33,7 +33,7 @@ class ImageHeader(NamedTuple):
     height: int
     width: int
     orientation: int = 1
-    plain: str = ""  # "jpeg", "png" or "webp" for one picture of 8 bits, which a fast decoder takes
+    plain: str = ""  # "jpeg", "png" or "webp" for one image of 8 bits, which a fast decoder takes
 
     @property
     def shown(self) -> tuple[int, int]:

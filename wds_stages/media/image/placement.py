@@ -1,4 +1,4 @@
-"""Where a picture goes in a shape: the geometry of scaling, cropping and flipping."""
+"""Where an image goes in a shape: the geometry of scaling, cropping and flipping."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _LEAST_CROP_PCT = 0.01
 
 
 class Window(NamedTuple):
-    """Along one axis: the picture is scaled to `scaled` pixels, and `size` are kept from `start` on."""
+    """Along one axis: the image is scaled to `scaled` pixels, and `size` are kept from `start` on."""
 
     scaled: int
     start: int
@@ -32,7 +32,7 @@ class Window(NamedTuple):
 
 
 class CropBox(NamedTuple):
-    """What was kept of a picture, in its own pixels as a viewer shows it, before any flip."""
+    """What was kept of an image, in its own pixels as a viewer shows it, before any flip."""
 
     top: float
     left: float
@@ -41,7 +41,7 @@ class CropBox(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """The windows are in the picture as shown, after its flip. `padding` is (top, left, bottom, right)."""
+    """The windows are in the image as shown, after its flip. `padding` is (top, left, bottom, right)."""
 
     rows: Window
     columns: Window

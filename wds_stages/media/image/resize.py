@@ -43,7 +43,7 @@ Fill: TypeAlias = float | tuple[float, ...]
 
 
 class Pixels(NamedTuple):
-    """Height × width × channels, as stored. The picture ends at `extent`, which may be inside the last pixel."""
+    """Height × width × channels, as stored. The image ends at `extent`, which may be inside the last pixel."""
 
     array: Array
     extent: tuple[float, float]

@@ -1,4 +1,4 @@
-"""Buckets by aspect ratio, for pictures."""
+"""Buckets by aspect ratio, for images."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ _SLICE = 1 << 20
 
 
 class AspectBuckets(Saveable):
-    """Puts each picture in the shape that crops it least; of shapes with one ratio, the largest that fits in it.
+    """Puts each image in the shape that crops it least; of shapes with one ratio, the largest that fits in it.
 
     `shapes` are Shapes or (height, width) pairs. `tiers` gives a number to each shape, higher for higher
-    resolution. A picture is large enough for a tier whose nearest shape fits inside it, and `pick` chooses among
+    resolution. An image is large enough for a tier whose nearest shape fits inside it, and `pick` chooses among
     those (else it takes the lowest): the "largest"; a "random" one by `weights`, one a tier from the lowest up,
     afresh in each epoch; or "all", once each. `areas` and `step` stand in place of shapes for
     `for_area(upscale=False)`.
@@ -87,7 +87,7 @@ class AspectBuckets(Saveable):
         that of the least area to twice that of the largest.
 
         `upscale=False` is kohya's `bucket_no_upscale`, which has no list of shapes, and so no use for `min_side`
-        and `max_side`: a picture keeps its size, or is shrunk to the area, and its sides are floored to `step`.
+        and `max_side`: an image keeps its size, or is shrunk to the area, and its sides are floored to `step`.
 
         >>> len(AspectBuckets.for_area(512 * 512, min_side=256, max_side=1024).shapes)
         17
@@ -130,7 +130,7 @@ class AspectBuckets(Saveable):
         return cls(least_cropping(ratios, whole("count", count), positive("area", area), whole("step", step)))
 
     def assign(self, size: Shape, rng: np.random.Generator | None = None) -> Shape:
-        """The bucket of a picture of this size; with pick="all", its largest.
+        """The bucket of an image of this size; with pick="all", its largest.
 
         A random pick draws with `rng`. Without one the draw depends on the size alone.
         """
@@ -153,11 +153,11 @@ class AspectBuckets(Saveable):
         return labels, shapes
 
     def assign_each(self, size: Shape) -> list[Shape]:
-        """A picture's bucket in each tier that it is large enough for, else in the lowest."""
+        """An image's bucket in each tier that it is large enough for, else in the lowest."""
         return list(self._offered(size).values())
 
     def offers(self, sizes: Sizes) -> tuple[Array, Sequence[Shape]]:
-        """`assign_each` for every row: labels (pictures × tiers; -1 for none), and the shape of each label."""
+        """`assign_each` for every row: labels (images × tiers; -1 for none), and the shape of each label."""
         label_of: dict[Shape | None, int] = {shape: label for label, shape in enumerate([None, *self.shapes], -1)}
         offers = np.empty((len(self._tiers), len(sizes)), np.int32)
         for start in range(0, len(sizes), _SLICE):
@@ -177,14 +177,14 @@ class AspectBuckets(Saveable):
         return np.array([*map(place.get, met), -1], np.int32)[offers].T, list(place)
 
     def strata(self, sizes: Sizes) -> Array:
-        """Equal numbers for pictures that can stand in for each other; -1 for those with no bucket."""
+        """Equal numbers for images that can stand in for each other; -1 for those with no bucket."""
         if self.pick == "largest":
             return self.assign_all(sizes, generator("strata"))[0]
         offers = self.offers(sizes)[0]
         return np.where((offers >= 0).any(1), kinds_of(offers), -1)
 
     def evaluation(self) -> AspectBuckets:
-        """The buckets for evaluation: each picture once, in its largest tier."""
+        """The buckets for evaluation: each image once, in its largest tier."""
         return self if self.pick == "largest" else self._with(pick="largest", weights=None)
 
     def arguments(self) -> dict[str, Any]:
@@ -207,7 +207,7 @@ class AspectBuckets(Saveable):
 
     @property
     def _shares(self) -> Sequence[float]:
-        """A weight of 0 is next to nothing, so that a picture with no other tier still takes that one."""
+        """A weight of 0 is next to nothing, so that an image with no other tier still takes that one."""
         weights = self.weights or [1] * len(self._tiers)
         return [weight or 1e-18 * max(weights) for weight in weights]
 
@@ -227,7 +227,7 @@ class AspectBuckets(Saveable):
         """The shapes that `pick` chooses among, by tier."""
         size = Shape(*size)
         if not (size.height > 0 and size.width > 0):
-            raise ValueError(f"a picture of {size.height}x{size.width} has no aspect ratio")
+            raise ValueError(f"an image of {size.height}x{size.width} has no aspect ratio")
         offers = [tier.one(size) for tier in self._tiers]
         if fitting := {tier: shape for tier, (shape, fits) in enumerate(offers) if shape and fits}:
             return fitting

@@ -52,7 +52,7 @@ _MOST_CANDIDATES = 1500
 
 
 def cropped_share(ratio: Array, bucket_ratio: Array | float) -> Array:
-    """The share of a picture that is lost when it covers a bucket; both ratios are height / width."""
+    """The share of an image that is lost when it covers a bucket; both ratios are height / width."""
     share: Array = 1 - np.minimum(ratio / bucket_ratio, bucket_ratio / ratio)
     return share
 

@@ -184,5 +184,5 @@ def own_sizes(sizes: Sizes) -> tuple[Array, list[Shape]]:
 
 
 def _narrowed(column: Array) -> Array:
-    """NumPy sorts integers of up to 16 bits by radix, which is several times quicker."""
+    """NumPy sorts integers of up to 16 bits by radix, which is several times faster."""
     return column.astype(np.min_scalar_type(column.max())) if column.dtype.kind == "i" and column.min() >= 0 else column

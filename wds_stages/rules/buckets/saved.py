@@ -53,7 +53,7 @@ def load_buckets(path: str | os.PathLike[str]) -> Any:
     try:
         record = json.loads(Path(path).read_bytes(), object_pairs_hook=_no_repeats)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON ({error}); mend it, or save the buckets again") from None
+        raise ValueError(f"{path} is not valid JSON ({error}); fix it, or save the buckets again") from None
     if not isinstance(record, dict) or record.pop("format", None) != FORMAT:
         raise ValueError(f"{path} does not hold saved buckets; write it with buckets.save(path)")
     version, kind = record.pop("version", None), str(record.pop("kind", None))

@@ -1,4 +1,4 @@
-"""Resolution tiers: each offers a picture one shape, and draws among them fill fixed quotas."""
+"""Resolution tiers: each offers an image one shape, and draws among them fill fixed quotas."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from ...core.shape import Array, Shape, Sizes
 
 
 class Offer(NamedTuple):
-    labels: Array  # for each picture, its place in `shapes`
-    shapes: Sequence[Shape | None]  # None where the tier has no shape for a picture
+    labels: Array  # for each image, its place in `shapes`
+    shapes: Sequence[Shape | None]  # None where the tier has no shape for an image
     fits: Array
 
 
@@ -66,7 +66,7 @@ def _holds(size: Sequence[Any], shape: Shape) -> Any:
 
 
 class AreaTier:
-    """Offers a picture's own size, shrunk to `area` if it is larger, with each side floored to `step`.
+    """Offers an image's own size, shrunk to `area` if it is larger, with each side floored to `step`.
 
     This gives the shapes of `bucket_no_upscale` in kohya's sd-scripts. With an area of 512² and a step of 64,
     300x500 keeps its size and is cropped to 256x448, and 1080x1920 is shrunk to 384x683 and cropped to 384x640.
@@ -108,7 +108,7 @@ def _rounded(values: Array) -> Array:
 
 
 def kinds_of(offers: Array) -> Array:
-    """A number for each row of `offers` (pictures × tiers; labels from -1), equal for equal rows."""
+    """A number for each row of `offers` (images × tiers; labels from -1), equal for equal rows."""
     kinds = np.zeros(len(offers), np.int64)
     for labels in offers.T:
         codes = kinds * (int(labels.max(initial=0)) + 2) + labels + 1
@@ -117,16 +117,16 @@ def kinds_of(offers: Array) -> Array:
 
 
 def draw_by_quota(offers: Array, weights: Sequence[float], rng: np.random.Generator) -> Array:
-    """One of each picture's offers. Pictures with the same offers share a quota, and `rng` says who gets which.
+    """One of each image's offers. Images with the same offers share a quota, and `rng` says who gets which.
 
-    With weights 1 and 3, four pictures that are offered the shapes [2, 7] get one 2 and three 7s, and a picture
+    With weights 1 and 3, four images that are offered the shapes [2, 7] get one 2 and three 7s, and an image
     that is offered [5, -1] gets 5.
     """
     kinds = kinds_of(offers)
     order = rng.permutation(len(kinds))
     order = order[np.argsort(kinds[order].astype(np.min_scalar_type(kinds.max())), kind="stable")]
     labels = np.full(len(kinds), -1, np.int32)
-    # What rounding has kept from each tier so far, among the pictures that fit the same tiers.
+    # What rounding has kept from each tier so far, among the images that fit the same tiers.
     owed: dict[bytes, Array] = {}
     for rows in np.split(order, np.cumsum(np.bincount(kinds))[:-1]):
         offered = offers[rows[0]]

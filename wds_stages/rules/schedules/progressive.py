@@ -15,7 +15,7 @@ _MOST_STAGES = 10_000
 
 
 class Progressive:
-    """Grows the pictures from `first` to `last` in even stages, and shrinks the batch to keep the pixels constant.
+    """Grows the images from `first` to `last` in even stages, and shrinks the batch to keep the pixels constant.
 
     Each is a side or (height, width), and sides are floored to `divisor`. `batch_size` is one rank's batch at the
     last size. The stages share `steps` steps equally, and the last goes on after them. `stages` lists the Step of

@@ -75,7 +75,7 @@ class Table:
         return self._take(1 + self.columns.index(name), places)
 
     def records(self, keys: Sequence[str]) -> list[dict[str, Any] | None]:
-        """Each key's row without the key, or None. For a few keys this is quicker than `find` and `column`."""
+        """Each key's row without the key, or None. For a few keys this is faster than `find` and `column`."""
         rows, found = self._mapped.rows, []
         coded = [is_json(kind) for kind in rows.schema.types[1:]]
         for key, place in zip(keys, self._by_hash(Text.of(keys)).tolist()):

@@ -14,9 +14,19 @@ from transformers import modeling_flash_attention_utils as flash
 
 import wds_stages as ws
 from tests.helpers import Collect, npy, write_samples
+from tests.huggingface.architectures import (
+    CASES,
+    alone,
+    chats,
+    gradient,
+    next_tokens,
+    packs,
+    padded,
+    text_model,
+    written,
+)
 from tests.media.test_media import sound
 from tests.scripts.with_transformers import RECENT, Trainer, arguments
-from tests.training.architectures import CASES, alone, chats, gradient, next_tokens, packs, padded, text_model, written
 from wds_stages.huggingface import model_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore")

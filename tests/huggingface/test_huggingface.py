@@ -13,6 +13,7 @@ import transformers
 
 import wds_stages as ws
 from tests.helpers import ROOT, all_keys, image_stage, streamed, torchrun
+from tests.huggingface.architectures import CASES, alone, gradient
 from tests.scripts import with_transformers as script
 from tests.scripts.with_transformers import (
     RATE,
@@ -25,7 +26,6 @@ from tests.scripts.with_transformers import (
     trained,
     weights,
 )
-from tests.training.architectures import CASES, alone, gradient
 from tests.training.tokens import job_results, token_data, token_shards, token_stage, tokens
 from wds_stages.catalog.tar.reader import Reader
 

@@ -11,8 +11,8 @@ import trl
 
 import wds_stages as ws
 from tests.helpers import ROOT
+from tests.huggingface.architectures import alone, chats, next_tokens, packs, text_model, written
 from tests.scripts.with_transformers import Trainer, arguments, tokenizer
-from tests.training.architectures import alone, chats, next_tokens, packs, text_model, written
 from wds_stages.huggingface import ShardTrainerMixin
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import wds_stages as ws
+from tests.huggingface.architectures import CASES, alone, gradient, written
 from tests.scripts.with_transformers import RATE, RECENT, Trainer, arguments, weights
-from tests.training.architectures import CASES, alone, gradient, written
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
