@@ -109,10 +109,11 @@ class BlockCourse:
             course, self._held = BlockCourse(self.blocks, as_it_was(self.rule, last.settings), last.world_size), None
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the run itself has warned
-                self._held = key, course._planned(position)
+                self._held = key, course._planned(position, as_run=True)
         return self._held[1]
 
-    def _planned(self, position: Position) -> _Planned:
+    def _planned(self, position: Position, *, as_run: bool = False) -> _Planned:
+        """With `as_run`, the rule may have other settings than the blocks' counts were made for."""
         epoch, several = position.epoch, self.blocks.recipe.blocks > 1
         block = int(block_order(self.blocks, epoch)[position.block])
         counted = self.rule.first_step(self.blocks, self.world_size, epoch if position.first_step is None else 0)
@@ -150,9 +151,7 @@ class BlockCourse:
             dropped = error.dropped
         if plan is None:
             checked(last, 0, not last.steps)
-        # A leg with a checksum was compared when it began, under the settings that it had then.
-        new = len(legs) == 1 and last.plan is None
-        if several and new and (0 if plan is None else len(plan)) != counts[block] + last.spare:
+        if several and len(legs) == 1 and not as_run and (0 if plan is None else len(plan)) != counts[block] + last.spare:
             raise self.blocks.miscounted(epoch)
         return _Planned(legs, first, done, population, plan, dropped)
 
