@@ -13,6 +13,7 @@ import random
 import resource
 import sys
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def trainer(folder):
         with mount.mounted(folder, 0.01, page_cache) as (point, *_):
             yield str(point)
 
-    for page_cache in () if mount.why_not() or os.environ.get("NOMOUNT") else (True, False):
+    for page_cache in () if mount.why_not() else (True, False):
         waits(
             f"10 ms mount {'with' if page_cache else 'without'} a page cache",
             folder,
@@ -111,9 +112,10 @@ def stock_tokens(folder, workers):
     return stock(folder, workers, wds.decode(), wds.batched(64, collation_fn=padded))
 
 
-def mounts(name, folder, ours, theirs, delay, least):
-    size = sum(path.stat().st_size for path in folder.glob("*.tar"))
-    for page_cache in (True, False):
+def mounts(name, folders, ours, theirs, delay, least):
+    """The second folder is for the mount with no page cache, on which the stock reader takes long."""
+    for page_cache, folder in zip((True, False), folders):
+        size = sum(path.stat().st_size for path in folder.glob("*.tar"))
         for workers in (0, 4):
             spent = []
             for loader in (theirs, ours):
@@ -220,37 +222,33 @@ def idle(urls):
 
 
 def later_epochs(folder):
+    """An epoch's start is its first 64 batches, counted from the last batch of the epoch before."""
+    rng = np.random.default_rng(0)
+    names = [Path(url).name for url in inputs.write(folder, ({"bin": rng.bytes(10_000)} for _ in range(40_000)), 2000)]
+    len(ws.IndexedShards(folder))
     *_, sent, delay = meters = [multiprocessing.RawValue("d") for _ in range(3)]
     with remote.over_http(folder, meters) as root:
-        urls, delay.value = [f"{root}/{path.name}" for path in sorted(folder.glob("*.tar"))], 0.03
-        stage = ws.bucket_batched(BUCKETS, batch_size=16, transform=ws.fit_image(output="tensor"))
+        delay.value = 0.03
         for cache in (False, True):
-            loader, firsts, fetched = (
-                ws.WebLoader(ws.IndexedShards(urls, cache=cache).compose(stage), num_workers=2),
-                [],
-                [],
-            )
-            len(loader)
-            for _ in range(3):
-                began, sent.value = time.perf_counter(), 0
-                next(batches := iter(loader))
-                firsts.append(time.perf_counter() - began)
-                drain(time.sleep(0.02) for _ in batches)
-                fetched.append(sent.value)
+            dataset = ws.IndexedShards([f"{root}/{name}" for name in names], cache=cache).compose(ws.batched(64))
+            steps, waited, last = len(loader := ws.WebLoader(dataset, num_workers=2)), [], time.perf_counter()
+            for _ in range(2):
+                sent.value = 0
+                for _ in loader:
+                    waited.append(time.perf_counter() - last)
+                    time.sleep(0.02)
+                    last = time.perf_counter()
+            first, later = sum(waited[:64]), sum(waited[steps : steps + 64])
             if cache:
-                show("bytes fetched in a later epoch, with cache=True", int(max(fetched[1:])), ",d", most=0)
+                show("bytes fetched in a later epoch, with cache=True", int(sent.value), ",d", most=0)
             else:
-                note = f"{firsts[0]:.2f} s in the first"
-                show(
-                    "the wait for a later epoch's first batch, over the first's",
-                    max(firsts[1:]) / firsts[0],
-                    most=0.2,
-                    note=note,
-                )
+                note = f"{later:.2f} s, from {first:.2f} s"
+                show("the wait at a later epoch's start, over the first's", later / first, most=0.2, note=note)
 
 
 def run(data, scratch):
     os.environ["no_proxy"] = "127.0.0.1"
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     files = random.Random(0).sample(inputs.photos(data) * 6, 1440)
     photos = inputs.write(folder := scratch / "photos", ({"jpg": each, "txt": "a"} for each in files), 180)
     len(our_photos(folder, 0))
@@ -263,16 +261,16 @@ def run(data, scratch):
     if "mounts" in parts and not why:
         few = inputs.write(scratch / "few", ({"jpg": each, "txt": "a"} for each in files[:240]), 60)
         len(our_photos(few, 0))
-        mounts("photos", scratch / "few", our_photos, stock_photos, 0.001, 1.3)
-        mounts("photos", scratch / "few", our_photos, stock_photos, 0.01, 3)
+        mounts("photos", (folder, scratch / "few"), our_photos, stock_photos, 0.001, 1.3)
+        mounts("photos", (folder, scratch / "few"), our_photos, stock_photos, 0.01, 3)
         len(our_tokens(tokens.shards(data, scratch / "tokens"), 0))
-        mounts("tokens", scratch / "tokens", our_tokens, stock_tokens, 0.001, 2.5)
+        mounts("tokens", [scratch / "tokens"] * 2, our_tokens, stock_tokens, 0.001, 2.5)
     jobs = {
         "reads": partial(read_calls, scratch),
         "hand-over": hand_over,
         "workers": partial(workers_cpu, data, scratch, photos),
-        "idle": partial(idle, photos),
-        "epochs": partial(later_epochs, folder),
+        "idle": partial(idle, 20 * photos),
+        "epochs": partial(later_epochs, scratch / "long"),
     }
     for name in filter(jobs.__contains__, parts):
         jobs[name]()

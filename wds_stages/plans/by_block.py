@@ -151,7 +151,12 @@ class BlockCourse:
             dropped = error.dropped
         if plan is None:
             checked(last, 0, not last.steps)
-        if several and len(legs) == 1 and not as_run and (0 if plan is None else len(plan)) != counts[block] + last.spare:
+        if (
+            several
+            and len(legs) == 1
+            and not as_run
+            and (0 if plan is None else len(plan)) != counts[block] + last.spare
+        ):
             raise self.blocks.miscounted(epoch)
         return _Planned(legs, first, done, population, plan, dropped)
 

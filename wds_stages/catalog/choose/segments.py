@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -173,7 +174,13 @@ class SegmentShards(ShardList):
         def check(sample: dict[str, Any], spans: list[Span]) -> list[Any]:
             if (seconds := whole_seconds(sample)) is None:
                 raise Problem("has no sound or video that can be read, to take a segment of; replace it")
-            return [bad_span(span, seconds, SLACK_SECONDS) or Shape() for span in spans]
+            no_time = Problem("has a start, end or duration in its table that is missing or is no time; correct it")
+            return [
+                (bad_span(span, seconds, SLACK_SECONDS) or Shape())
+                if math.isfinite(span.stop - span.start)
+                else no_time
+                for span in spans
+            ]
 
         column, recordings = self._kept(number, "spans", check), self.positions(number) + self._stored.starts[number]
         unjudged = np.flatnonzero(np.isin(recordings, list(self.table.unjudged))).tolist()

@@ -11,6 +11,7 @@ import numpy as np
 from ...catalog.tar.reader import Reader
 from ...core.process import worker_place
 from ...core.shape import Array
+from ...plans.order import WINDOW
 from ...plans.share import Share
 from .spool import Spool
 
@@ -18,6 +19,8 @@ from .spool import Spool
 _SLOW_READS, _SLOW_SECONDS = 3, 2e-4
 # So many of a share's first samples are read a few at a time, to find that out soon.
 _TRIED, _AT_A_TIME = 12, 2
+# The next epoch may never come. With fewer samples, its whole first window would add over an eighth to a lone epoch.
+_LONG_EPOCH = 8 * WINDOW
 
 
 class ShareReader:
@@ -37,7 +40,7 @@ class ShareReader:
     def warm(self, *, next_epoch: bool = False) -> None:
         """Starts to fetch what its first batches need. It is called once, shortly before the stretch before ends."""
         if self.reads_ahead:
-            self._started().warm(first_only=next_epoch)
+            self._started().warm(first_only=next_epoch and len(self.share.indices) < _LONG_EPOCH)
 
     def read(self, row: int, places: Array, rows_at_once: int = 1) -> tuple[list[Any], list[int], list[int]]:
         """The samples (or errors) at these places of the share, with their shards and positions."""
