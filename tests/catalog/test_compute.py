@@ -377,3 +377,12 @@ def test_a_new_column_is_one_small_class(urls):
         (values,) = ws.IndexedShards(urls).source.columns(Cut(), [Bytes()])
         assert values.tolist() == [5 * words(n) for n in range(COUNT)]
         Bytes.__call__ = None  # the second time it is kept
+
+
+def test_computed_tokens_are_packed_with_no_size_given(tmp_path):
+    shards = ws.IndexedShards(write_samples(tmp_path, [{"txt": b"a" * n} for n in range(1, 9)]))
+    tokens = shards.compute(lambda sample: {"input_ids": list(sample["txt"])}, id="bytes")
+    (batch,) = tokens.compose(ws.pack_batched(36))
+    assert batch["input_ids"].tolist() == [[ord("a")] * 36]
+    stage = ws.bucket_batched(ws.LengthBuckets(), budget=16, collate=ws.dict_collate_and_pad("input_ids"))
+    assert max(batch["input_ids"].numel() for batch in tokens.compose(stage)) <= 16

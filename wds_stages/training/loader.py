@@ -76,8 +76,10 @@ class WebLoader(wds.WebLoader):  # type: ignore[misc]
         feed = Feed(self.source, isinstance(self.source, PlannedDataset), self._told_steps)
         options: dict[str, Any] = self._options | {"collate_fn": Packer(self._options.get("collate_fn"))}
         if self.num_workers and isinstance(self.source, PlannedDataset):
-            # Batches differ in cost, most of all under a schedule. Workers that are further ahead even that out.
-            options["prefetch_factor"] = options.get("prefetch_factor") or (8 if self.source.has_cycles else 4)
+            # Batches differ in cost, most of all under a schedule or a budget. Prefetching more evens that out.
+            stage = self.source.batching
+            uneven = self.source.has_cycles or (stage and stage.sizing and stage.sizing.bounded)
+            options["prefetch_factor"] = options.get("prefetch_factor") or (8 if uneven else 4)
             # A worker that persists would miss what the program changes in its own steps between epochs.
             own = self.source.runs_user_code or any(map(self._options.get, ("collate_fn", "worker_init_fn")))
             options.setdefault("persistent_workers", not own)

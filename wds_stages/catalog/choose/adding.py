@@ -82,6 +82,7 @@ class Adding(Wrapper):
 
     def sizes(self, cut: Cut, measure: Measure) -> SizeColumn:
         """For a measure that depends on its fields."""
+        measure = self._meant(measure)
         return self._stated_sizes(cut, measure) or self.sizes_of_whole(cut, measure)
 
     def sizes_of_whole(self, cut: Cut, measure: Measure) -> SizeColumn:
@@ -120,7 +121,14 @@ class Adding(Wrapper):
         return SizeColumn(sized, lengths, Problems.of(problems))
 
     def _changes(self, measure: Measure) -> bool:
-        return depends_on(measure, self.names)
+        return depends_on(self._meant(measure), self.names)
+
+    def _meant(self, measure: Measure) -> Measure:
+        """With no size= and no stored media or arrays, the column that the collate reads is measured."""
+        own = [name for name in measure.collated if name in self.names and measure.spec is None]
+        if not own or any(extension(name) in NAMED for name in self.shards.fields):
+            return measure
+        return replace(measure, spec=own[0])
 
     def _inner_request(self, request: Request) -> Request:
         return replace(request, measure=None) if request.measure and self._changes(request.measure) else request
