@@ -14,7 +14,7 @@ import numpy as np
 
 from ..core.shape import Array
 from .order import ranges
-from .population import Population
+from .population import LANES, Population
 
 # A lane is at least this long, so that remote reads are large, unless that leaves a rank too few lanes to mix.
 _LEAST_LANE, _LEAST_LANES = 128, 8
@@ -50,6 +50,8 @@ def lane_order(population: Population, world_size: int, rng: np.random.Generator
     edges = np.cumsum([0, *(part.sum() for part in parts)])
     for start, stop, part in zip(edges, edges[1:], parts):
         lanes = population.recipe.lanes * (stop - start) / count
+        if population.recipe.lanes <= LANES:  # a source that asks for more gains nothing from long ones
+            lanes = min(lanes, max(_LEAST_LANES, int(part.sum()) // world_size // _LEAST_LANE))
         for rows, rank, time in _lanes(part, lanes, world_size, population.shuffle == "full", rng):
             ranks[start:stop][rows], times[start:stop][rows] = rank, _moved(time, window, rng)
     if "lap" in population.marks:
@@ -74,7 +76,7 @@ def _lanes(
     count = int(shards.sum())
     if not count:
         return
-    each = max(1, min(round(lanes), max(_LEAST_LANES, count // world_size // _LEAST_LANE)))
+    each = max(1, round(lanes))
     owners = np.arange(world_size).repeat(each)  # lanes
     if np.count_nonzero(shards) < _OWN_SHARDS * world_size:
         rng.shuffle(owners)
