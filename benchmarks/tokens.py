@@ -4,6 +4,8 @@ Lengths are cut to 2,048, and a batch holds 16,384 tokens. Nothing is decoded be
 with `tar_samples`. A figure is the median of 3 epochs, which the two versions run in turns.
 """
 
+import json
+
 import numpy as np
 
 import wds_stages as ws
@@ -35,7 +37,17 @@ def epoch(*arguments, **options):
     return lambda: drain(dataset(*arguments, **options))
 
 
+def writing(table, folder):
+    return lambda: ws.write_shards(table, folder / "%06d.tar", overwrite=True)
+
+
 def run(data, scratch):
+    rng, lengths = np.random.default_rng(0), np.minimum(inputs.table(data, "text_dolly").length, CAPACITY)
+    rows = ({"input_ids": rng.integers(50_000, size=int(n)).tolist()} for n in lengths)
+    (table := scratch / "tokens.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with both_versions() as versus:
+        now, before = versus(writing, table, scratch / "new", released_arguments=(table, scratch / "old"), rounds=3)
+    show("write from JSON Lines, with indexes: rate over release 0.2", before / now, least=2)
     urls = shards(data, scratch / "tokens")
     copy, count = own_copy(urls), len(inputs.table(data, "text_dolly"))
     for packed in (False, True):

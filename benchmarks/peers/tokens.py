@@ -25,6 +25,11 @@ def padded(rows):
     return pad_sequence(rows, batch_first=True)
 
 
+def same_epoch(planned):
+    planned.set_epoch(0)  # whose plan it keeps
+    return drain(planned)
+
+
 def hugging_face(folder, batch_size, form):
     dataset = datasets.load_from_disk(folder).shuffle(seed=0, keep_in_memory=True).with_format(form)
     if form == "arrow":  # a column's values lie in chunks, which are viewed where they are
@@ -63,7 +68,7 @@ def main(data, folder):
     jobs = {
         "padded": [epoch(urls, planned=True, packed=False)],
         "packed": [epoch(urls, planned=True, packed=True)],
-        "packed, once open and planned": [partial(drain, dataset(urls, planned=True, packed=True))],
+        "packed, once open and planned": [partial(same_epoch, dataset(urls, planned=True, packed=True))],
         "Hugging Face datasets, padded": [
             partial(hugging_face, f"{folder}/arrow", batch_size, form) for form in ("numpy", "arrow")
         ],
