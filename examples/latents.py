@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import wds_stages as ws
 
 
-def encode_pictures(images):
+def encode_images(images):
     """Stands in for a VAE: 4 channels at an eighth of each side."""
     small = F.avg_pool2d(images / 127.5 - 1, 8)
     return torch.cat([small, small.mean(1, keepdim=True)], 1).bfloat16()
@@ -30,9 +30,9 @@ def cache():
     buckets = ws.AspectBuckets.for_area(192 * 192, step=32)
     stage = ws.bucket_batched(buckets, batch_size=8, transform=ws.fit_image(output="tensor"))
     with ws.Writer("latents/%06d.tar", max_count=32) as out:
-        for batch in ws.WebLoader(out.remaining(ws.IndexedShards("pictures")).decode().compose(stage)):
+        for batch in ws.WebLoader(out.remaining(ws.IndexedShards("images")).decode().compose(stage)):
             results = {
-                "latent.pth": encode_pictures(batch["image"]),  # .npy cannot hold bfloat16
+                "latent.pth": encode_images(batch["image"]),  # .npy cannot hold bfloat16
                 "text.npy": [encode_text(text) for text in batch["json"]["source"]],
                 "json": {"original_size": batch["original_size"]},
             }
@@ -75,7 +75,7 @@ def train():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    if dist.get_rank() == 0 and not any(Path("pictures").glob("*.tar")):
+    if dist.get_rank() == 0 and not any(Path("images").glob("*.tar")):
         ws.write_shards(sys.argv[1], "images/%06d.tar")
     dist.barrier()
     cache()

@@ -1,8 +1,8 @@
-"""Trains a tiny vision transformer on pictures packed as patches, each at its own aspect ratio.
+"""Trains a tiny vision transformer on images packed as patches, each at its own aspect ratio.
 
 python examples/train_patches.py [FOLDER]
 
-The folder holds one folder of pictures for each class. Without it, the shards of write_images.py are used.
+The folder holds one folder of images for each class. Without it, the shards of write_images.py are used.
 """
 
 import sys
@@ -45,15 +45,15 @@ def main():
     model = TinyViT()
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     for epoch in range(3):
-        total = pictures = patches = slots = 0
+        total = images = patches = slots = 0
         for batch in loader:
             losses = nn.functional.cross_entropy(model(batch), batch["cls"], reduction="none")
             optimizer.zero_grad()
             (losses * ws.loss_weight(batch)).sum().backward()
             optimizer.step()
-            total, pictures = total + losses[batch["__real__"]].sum().item(), pictures + batch["__real__"].sum()
+            total, images = total + losses[batch["__real__"]].sum().item(), images + batch["__real__"].sum()
             patches, slots = patches + batch["patch_valid"].sum(), slots + batch["patch_valid"].numel()
-        print(f"epoch {epoch}: loss {total / pictures:.3f} on {pictures} pictures; {patches / slots:.0%} of slots used")
+        print(f"epoch {epoch}: loss {total / images:.3f} on {images} images; {patches / slots:.0%} of slots used")
 
 
 if __name__ == "__main__":

@@ -307,7 +307,7 @@ def test_the_crop_box_is_in_the_pixels_of_the_clip_as_shown():
 
 def test_sound_alone_is_not_taken_for_a_clip():
     stage = ws.bucket_batched(ws.VideoBuckets(), batch_size=1)
-    with pytest.raises(ws.SampleError, match="no image; if it is sound alone, use load_audio"):
+    with pytest.raises(ws.SampleError, match="no picture; if it is sound alone, use load_audio"):
         list(stage([{"mp4": with_ffmpeg(voice(0.5), 16000, "mp4", "aac")}]))
     with pytest.raises(ValueError, match="no sound"):
         ws.load_audio()({"mp4": counting(60)}, Shape(), None)
