@@ -15,6 +15,7 @@ import wds_stages as ws
 from tests.helpers import Collect, read_streamed, write_samples
 from tests.servers import http_server, served
 from wds_stages.core.naming import shown, unsigned
+from wds_stages.execution.planned.share_reader import ShareReader
 from wds_stages.storage.remote import transport
 
 SAMPLES = [{"bin": bytes([row]) * 40_000} for row in range(12)]
@@ -111,7 +112,7 @@ def test_a_url_without_secrets_is_shown_whole(url):
 
 
 @pytest.mark.parametrize("ours", [True, False], ids=["planned", "streamed"])
-def test_a_fresh_signature_is_the_same_dataset_with_the_same_draws(urls, server, ours):
+def test_a_fresh_signature_is_the_same_dataset_with_the_same_draws(urls, server, ours, monkeypatch):
     def epoch(number):
         stage = ws.bucket_batched(
             ws.LengthBuckets(),
@@ -125,11 +126,15 @@ def test_a_fresh_signature_is_the_same_dataset_with_the_same_draws(urls, server,
     first, second = (list(epoch(number)) for number in (0, 1))
     assert repr(first) == repr(second)
     if ours:
+        monkeypatch.setattr(ShareReader, "warm", lambda *_, **__: None)  # the next epoch's start is its own cost
         next(iter(loader := epoch(2)))
+        sent = None
+        while sent != (sent := len(server.sent)):  # until what it fetches ahead has come
+            time.sleep(0.3)
         server.sent.clear()
         (again := epoch(3)).load_state_dict(loader.state_dict())
         assert len(list(again)) == 3
-        assert not any("Range" not in headers for _, headers in server.asked[-len(server.sent) :])
+        assert sum(server.sent) < 400_000  # the index was kept
         assert len(list(Path(os.environ["WDS_STAGES_CACHE"]).glob("indexes/*.wsidx"))) == len(urls)  # no new ones
 
 
